@@ -1,0 +1,216 @@
+"""Jianmu: durable teams of agents. Each agent is a behaviour tree with a mailbox.
+
+Everything that programs and plugins may use is importable from here, from `jianmu_core.config`,
+from `jianmu_core.stores` and from `jianmu_core.cli.kit`.
+"""
+
+from jianmu_core.client import Client, connect
+from jianmu_core.contracts.errors import (
+    ApprovalDeniedError,
+    AskCycleError,
+    AskError,
+    AskTimeoutError,
+    BudgetExceededError,
+    CallRefusedError,
+    CapExceededError,
+    ClosedError,
+    ConfigError,
+    DeadLetterError,
+    EffectError,
+    FormatError,
+    HaltError,
+    JianmuError,
+    LimitError,
+    MailboxFullError,
+    ModelError,
+    NoReplyError,
+    NotAllowedError,
+    OwnershipLostError,
+    PluginError,
+    ReplayError,
+    RunFailedError,
+    SessionOwnedError,
+    SetupError,
+    StalledError,
+    StoreError,
+    ToolArgumentError,
+    UnknownNameError,
+    UnstorableError,
+    WaitTimeoutError,
+    unknown_name,
+)
+from jianmu_core.contracts.events import EVENT_TYPES, AgentEvent
+from jianmu_core.contracts.failures import describe_error
+from jianmu_core.contracts.messages import (
+    RUNTIME,
+    USER,
+    DeadLetter,
+    Message,
+    MessageEnvelope,
+    ToolCall,
+)
+from jianmu_core.contracts.middleware import (
+    CallOrigin,
+    ContextBuilder,
+    EventSink,
+    Middleware,
+    ModelInvocation,
+    ToolInvocation,
+)
+from jianmu_core.contracts.models import (
+    ModelClient,
+    ModelDelta,
+    ModelRequest,
+    ModelResponse,
+    StreamingModelClient,
+    Usage,
+    image_part,
+    is_parts,
+    text_part,
+)
+from jianmu_core.contracts.profiles import (
+    AgentProfile,
+    AgentRole,
+    AgentRuntimeProtocol,
+    AgentStatus,
+    BudgetSpec,
+    Constraints,
+)
+from jianmu_core.contracts.stores import CheckpointerProtocol, EnvelopeStoreProtocol, MessageStore
+from jianmu_core.contracts.tools import Approval, Tool, ToolContext, ToolProvider, ToolSet
+from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value
+from jianmu_core.hookspecs import hookimpl
+from jianmu_core.plugins import PluginInfo, discover, open_store
+from jianmu_core.reading import AgentInfo, NodeInfo
+from jianmu_core.runtime.access import TeamAccess
+from jianmu_core.runtime.events import InMemoryEventBus, RuntimeEvent, RuntimeEventBus
+from jianmu_core.runtime.explain import Explanation, Wait
+from jianmu_core.runtime.front import AgentRuntime
+from jianmu_core.runtime.host import Host as AgentHost
+from jianmu_core.runtime.jobs import RunResult
+from jianmu_core.runtime.options import RuntimeOptions
+from jianmu_core.runtime.telemetry import TelemetryHub
+from jianmu_core.team import AgentTeam, AgentTeamDefaults
+from jianmu_core.tools import tool
+from jianmu_core.tree.actions import SendMessage, SpawnAgent
+from jianmu_core.tree.context import RunContext
+from jianmu_core.tree.nodes import AsyncBehaviour, AsyncNode, Node, Status
+from jianmu_core.tree.roles import FunctionalRole, FunctionRole, role
+from jianmu_core.tree.runner import ReactiveRunner
+from jianmu_core.tree.schema import Action
+from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.waiting import WaitForever, WaitMessage
+from jianmu_core.version import __version__
+
+__all__ = [
+    "EVENT_TYPES",
+    "MAX_VALUE_SIZE",
+    "RUNTIME",
+    "USER",
+    "Action",
+    "AgentEvent",
+    "AgentHost",
+    "AgentInfo",
+    "AgentProfile",
+    "AgentRole",
+    "AgentRuntime",
+    "AgentRuntimeProtocol",
+    "AgentStatus",
+    "AgentTeam",
+    "AgentTeamDefaults",
+    "Approval",
+    "ApprovalDeniedError",
+    "AskCycleError",
+    "AskError",
+    "AskTimeoutError",
+    "AsyncBehaviour",
+    "AsyncNode",
+    "BudgetExceededError",
+    "BudgetSpec",
+    "CallOrigin",
+    "CallRefusedError",
+    "CapExceededError",
+    "CheckpointerProtocol",
+    "Client",
+    "ClosedError",
+    "ConfigError",
+    "Constraints",
+    "ContextBuilder",
+    "DeadLetter",
+    "DeadLetterError",
+    "EffectError",
+    "EnvelopeStoreProtocol",
+    "EventSink",
+    "Explanation",
+    "FormatError",
+    "FunctionRole",
+    "FunctionalRole",
+    "HaltError",
+    "InMemoryEventBus",
+    "JianmuError",
+    "LimitError",
+    "MailboxFullError",
+    "Message",
+    "MessageEnvelope",
+    "MessageStore",
+    "Middleware",
+    "ModelClient",
+    "ModelDelta",
+    "ModelError",
+    "ModelInvocation",
+    "ModelRequest",
+    "ModelResponse",
+    "NoReplyError",
+    "Node",
+    "NodeInfo",
+    "NotAllowedError",
+    "OwnershipLostError",
+    "PluginError",
+    "PluginInfo",
+    "ReactiveRunner",
+    "ReplayError",
+    "RunContext",
+    "RunFailedError",
+    "RunResult",
+    "RuntimeEvent",
+    "RuntimeEventBus",
+    "RuntimeOptions",
+    "SendMessage",
+    "SessionOwnedError",
+    "SetupError",
+    "SpawnAgent",
+    "StalledError",
+    "StateManager",
+    "Status",
+    "StoreError",
+    "StreamingModelClient",
+    "TeamAccess",
+    "TelemetryHub",
+    "Tool",
+    "ToolArgumentError",
+    "ToolCall",
+    "ToolContext",
+    "ToolInvocation",
+    "ToolProvider",
+    "ToolSet",
+    "UnknownNameError",
+    "UnstorableError",
+    "Usage",
+    "Wait",
+    "WaitForever",
+    "WaitMessage",
+    "WaitTimeoutError",
+    "__version__",
+    "connect",
+    "describe_error",
+    "discover",
+    "hookimpl",
+    "image_part",
+    "is_parts",
+    "json_value",
+    "open_store",
+    "role",
+    "text_part",
+    "tool",
+    "unknown_name",
+]

@@ -1,0 +1,255 @@
+"""Checking and copying the values that agents send and keep.
+
+A value takes its stored form at the moment it is written, so an agent reads the same thing
+before and after a restart, and a value that cannot be stored is refused at the call.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import math
+from collections import deque
+from collections.abc import Mapping
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+
+from jianmu_core.contracts.errors import LimitError, UnstorableError
+from jianmu_core.contracts.messages import Message, ToolCall
+from jianmu_core.contracts.models import ModelResponse, Usage
+from jianmu_core.contracts.profiles import BudgetSpec, Constraints
+
+MAX_VALUE_SIZE = 32 * 1024 * 1024
+"""The most characters in one message, state value or recorded result."""
+MAX_NESTING = 100
+_MAX_INT_BITS = 14_000  # Python refuses to print an int of more than 4,300 digits.
+_SIZE_OF_AN_ITEM = 4
+
+_TIMES = (datetime.datetime, datetime.date, datetime.time)
+_KEPT_IN_STATE = frozenset({*_TIMES, datetime.timedelta, UUID, Decimal, type(Path())})
+MUTABLE_TYPES = frozenset({dict, list, set, tuple, Message, ToolCall, Constraints, BudgetSpec})
+"""The stored forms that a reader could edit in place."""
+
+
+class _RefusedError(Exception):
+    """Collects the path to the offending part on its way up."""
+
+    path = ""
+
+
+class _Copier:
+    """Makes one stored form: pure JSON, or with `rich` the wider set that state can keep."""
+
+    __slots__ = ("rich", "size")
+
+    def __init__(self, rich: bool) -> None:
+        self.rich = rich
+        self.size = 0
+
+    def copy(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is str:
+            self.size += len(value)
+            return value
+        if kind is int:
+            if value.bit_length() > _MAX_INT_BITS:
+                raise _RefusedError("the integer has more than 4,000 digits")
+            return value
+        if value is None or kind is bool:
+            return value
+        if kind is float:
+            if not self.rich and not math.isfinite(value):
+                raise _RefusedError(f"JSON has no {value}")
+            return value
+        if depth > MAX_NESTING:
+            raise LimitError(f"nested more than {MAX_NESTING} deep, or contains itself")
+        if kind is dict:
+            return self._mapping(value, depth + 1)
+        if kind is list:
+            return self._items(value, depth + 1)
+        return self._other(value, depth + 1)
+
+    def _count(self, items: int) -> None:
+        self.size += items * _SIZE_OF_AN_ITEM
+        if self.size > MAX_VALUE_SIZE:
+            raise LimitError(_TOO_LARGE)
+
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[Any, Any]:
+        self._count(len(value))
+        result = {}
+        try:
+            for key, item in value.items():
+                stored_key = self._key(key, depth) if type(key) is not str else key
+                result[stored_key] = self.copy(item, depth)
+                self.size += len(key) if type(key) is str else 0
+        except _RefusedError as refusal:
+            refusal.path = f"[{key!r}]{refusal.path}"
+            raise
+        return result
+
+    def _key(self, key: Any, depth: int) -> Any:
+        stored = self.copy(key, depth)
+        if not self.rich and type(stored) is not str:
+            raise _RefusedError(f"JSON keys are text, not {type(key).__name__}")
+        if type(stored) in (dict, list):
+            raise _RefusedError(f"a {type(key).__name__} cannot be a key")
+        return stored
+
+    def _items(self, value: Any, depth: int) -> list[Any]:
+        self._count(len(value))
+        result: list[Any] = []
+        try:
+            for item in value:
+                result.append(self.copy(item, depth))
+        except _RefusedError as refusal:
+            refusal.path = f"[{len(result)}]{refusal.path}"
+            raise
+        return result
+
+    def _other(self, value: Any, depth: int) -> Any:
+        if self.rich and (kept := self._rich(value, depth)) is not None:
+            return kept
+        if isinstance(value, Enum):
+            return self.copy(value.value, depth)
+        if hasattr(type(value), "model_dump"):
+            return self.copy(_dump_model(value, "python" if self.rich else "json"), depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [each.name for each in dataclasses.fields(value)]
+            return self._mapping({name: getattr(value, name) for name in names}, depth)
+        if isinstance(value, Mapping):
+            return self._mapping(value, depth)
+        if isinstance(value, list | tuple | deque):
+            return self._items(value, depth)
+        if isinstance(value, _TIMES):
+            return value.isoformat()
+        if isinstance(value, UUID | Decimal | PurePath):
+            return str(value)
+        for plain in (str, int, float):
+            if isinstance(value, plain):
+                return self.copy(plain(value), depth)
+        raise _RefusedError(f"a value of type {type(value).__name__} has no JSON form")
+
+    def _rich(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind is Message or kind is ToolCall or kind is ModelResponse:
+            self.rich = False
+            try:
+                return self._model_data(value, depth)
+            finally:
+                self.rich = True
+        if kind in _KEPT_IN_STATE:
+            return value
+        if isinstance(value, bytes | bytearray):
+            self.size += len(value)
+            return bytes(value)
+        if isinstance(value, tuple):
+            return tuple(self._items(value, depth))
+        if kind is set or kind is frozenset:
+            return kind(self._key(item, depth) for item in value)
+        if kind is Constraints:
+            return Constraints.of(json_value(Constraints.of(value).to_dict(), "The constraints"))
+        if kind is BudgetSpec or kind is Usage:
+            return dataclasses.replace(value)
+        return None
+
+    def _model_data(self, value: Any, depth: int) -> Any:
+        copy = self.copy
+        extra = copy(value.extra, depth) if value.extra else {}
+        if type(value) is ToolCall:
+            arguments = copy(value.arguments, depth)
+            return ToolCall(copy(value.id, depth), copy(value.name, depth), arguments, extra)
+        content = copy(value.content, depth)
+        calls = [self._model_data(call, depth) for call in value.tool_calls or ()]
+        if type(value) is ModelResponse:
+            return ModelResponse(content, calls, value.usage or Usage(), extra, value.finish_reason)
+        metadata = copy(value.metadata, depth) if value.metadata else {}
+        return _message_with(value, content, metadata, calls, extra)
+
+
+_TOO_LARGE = f"larger than the limit of {MAX_VALUE_SIZE // 2**20} MB"
+
+
+def _dump_model(model: Any, mode: str) -> Any:
+    try:
+        return model.model_dump(mode=mode)
+    except ValueError as error:
+        raise _RefusedError(str(error)) from error
+
+
+def _stored_form(value: Any, what: str, rich: bool) -> Any:
+    copier = _Copier(rich)
+    try:
+        result = copier.copy(value, 0)
+    except _RefusedError as refusal:
+        place = f" at {refusal.path}" if refusal.path else ""
+        raise UnstorableError(f"{what} cannot be stored{place}: {refusal}.") from None
+    except LimitError as error:
+        raise LimitError(f"{what} is {error}.") from None
+    if copier.size > MAX_VALUE_SIZE:
+        raise LimitError(f"{what} is {_TOO_LARGE}.")
+    return result
+
+
+def json_value(value: Any, what: str = "The value") -> Any:
+    """A private copy of *value* as pure JSON data. *what* names it in an error."""
+    if type(value) is str and len(value) <= MAX_VALUE_SIZE:
+        return value
+    return _stored_form(value, what, rich=False)
+
+
+def state_value(value: Any, what: str = "The value") -> Any:
+    """Like `json_value`, but it keeps times, sets, tuples, bytes and the kernel's own types."""
+    return _stored_form(value, what, rich=True)
+
+
+def copy_value(value: Any) -> Any:
+    """Copy a value that is already in its stored form."""
+    kind = type(value)
+    if kind not in MUTABLE_TYPES:
+        return value
+    if kind is dict:
+        return {
+            key: copy_value(item) if type(item) in MUTABLE_TYPES else item
+            for key, item in value.items()
+        }
+    if kind is list:
+        return [copy_value(item) if type(item) in MUTABLE_TYPES else item for item in value]
+    if kind is Message:
+        return _copy_message(value)
+    if kind is tuple:
+        return tuple(map(copy_value, value))
+    return state_value(value)
+
+
+def _copy_message(message: Message) -> Message:
+    if type(message.content) is str and not (message.metadata or message.tool_calls):
+        return message
+    parts = (message.content, message.metadata, message.tool_calls, message.extra)
+    return _message_with(message, *map(copy_value, parts))
+
+
+def _message_with(
+    message: Message, content: Any, metadata: Any, tool_calls: Any, extra: Any
+) -> Message:
+    # `dataclasses.replace` does the same in six times the time.
+    return Message(
+        content,
+        message.sender_id,
+        message.role,
+        metadata,
+        tool_calls,
+        message.tool_call_id,
+        extra,
+        message.seq,
+        message.to_agent_id,
+        message.group_id,
+        message.topic,
+        message.request_id,
+        message.hops,
+        message.ask_seq,
+        message.sender_run,
+        message.reply_to,
+    )

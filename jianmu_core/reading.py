@@ -1,0 +1,159 @@
+"""Reading a session's records without owning it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from jianmu_core.contracts.codec import from_json, key_part, loads
+from jianmu_core.contracts.errors import unknown_name
+from jianmu_core.contracts.messages import DeadLetter
+from jianmu_core.contracts.models import Usage
+from jianmu_core.contracts.profiles import AgentProfile, AgentStatus
+from jianmu_core.contracts.stores import COMMAND_PREFIX, Readable
+from jianmu_core.contracts.tools import Approval
+from jianmu_core.runtime import layout, saving
+from jianmu_core.runtime.explain import Explanation
+from jianmu_core.runtime.tables import APPROVAL_FORMS, DEAD_LETTER_FORMS, read_rows
+from jianmu_core.tree.position import STATUS_OF_LETTER
+from jianmu_core.tree.values import HISTORY, StateValues
+
+_DECISIONS = ("approve", "deny", "resolve")
+
+
+@dataclass(slots=True)
+class AgentInfo:
+    """One agent, as last committed. `usage` includes its descendants'."""
+
+    profile: AgentProfile
+    status: AgentStatus
+    attached_to: str | None
+    mail: int
+    runs: int
+    usage: Usage
+    groups: list[str]
+    topics: list[str]
+    error: str | None
+
+
+@dataclass(slots=True)
+class NodeInfo:
+    """One node of a stored tree. `status` is the name of a py_trees `Status`."""
+
+    name: str
+    kind: str
+    status: str
+    children: list[NodeInfo]
+
+
+class SessionView:
+    """Blocking reads of what is committed."""
+
+    def __init__(self, records: Readable, session_id: str) -> None:
+        meta = layout.read_meta(records, session_id)
+        if meta is not None and meta["format"] != layout.FORMAT:
+            from jianmu_core.runtime.migration import Migrating
+            from jianmu_core.runtime.snapshots import Trial
+
+            records = Migrating(Trial(records), meta["format"])
+        self.records = records
+
+    def _json(self, prefix: str) -> list[Any]:
+        return [loads(raw) for _, raw in self.records.scan(prefix)]
+
+    def _record(self, prefix: str, agent_id: str) -> Any:
+        raw = self.records.get(prefix + key_part(agent_id))
+        if raw is None:
+            known = (
+                loads(each)["id"] for _, each in self.records.scan(layout.PROFILES, limit=1000)
+            )
+            raise unknown_name("agent", agent_id, known)
+        return loads(raw)
+
+    def agent(self, agent_id: str) -> AgentInfo:
+        """One agent."""
+        return _info(self._record(layout.PROFILES, agent_id), self._record(layout.AGENTS, agent_id))
+
+    def agents(self) -> list[AgentInfo]:
+        """Every agent, oldest first."""
+        profiles = sorted(self._json(layout.PROFILES), key=lambda each: each["number"])
+        records = {record["id"]: record for record in self._json(layout.AGENTS)}
+        return [_info(each, records[each["id"]]) for each in profiles if each["id"] in records]
+
+    def tree(self, agent_id: str) -> NodeInfo:
+        """An agent's tree, with each node's status."""
+        record = self._record(layout.AGENTS, agent_id)
+        shape = loads(self.records.get(layout.data_prefix(agent_id) + "shape") or b"")["nodes"]
+        letters = record.get("position", {}).get("statuses") or "-" * len(shape)
+        remaining = zip(shape, letters, strict=False)
+
+        def build() -> NodeInfo:
+            (kind, name, children), letter = next(remaining)
+            status = STATUS_OF_LETTER[letter].name
+            return NodeInfo(name, kind, status, [build() for _ in range(children)])
+
+        return build()
+
+    def state(self, agent_id: str, key: str | None = None) -> dict[str, Any]:
+        """An agent's state, or with *key* only that part of it."""
+        profile = self._record(layout.PROFILES, agent_id)
+        values = StateValues(
+            {"agent_id": agent_id, "role": profile["role"], "task": profile["task"]}
+        )
+        prefix = f"{layout.data_prefix(agent_id)}state/" + (f"{key_part(key)}/" if key else "")
+        values.load(self.records.scan(prefix))
+        return values.values
+
+    def history(self, agent_id: str) -> list[Any]:
+        """An agent's `state["messages"]`."""
+        return list(self.state(agent_id, HISTORY).get(HISTORY, ()))
+
+    def queued(self, names: tuple[str, ...], argument: str) -> set[str]:
+        """One argument of each command of these names that no owner has applied yet."""
+        commands = self._json(COMMAND_PREFIX)
+        return {from_json(arguments)[argument] for name, arguments in commands if name in names}
+
+    def approvals(self) -> dict[str, Approval]:
+        """The undecided calls by id, oldest first."""
+        decided = self.queued(_DECISIONS, "approval_id")
+        rows = read_rows(self.records.scan("approval/"), APPROVAL_FORMS)
+        return {name: row for name, row in rows.items() if name not in decided}
+
+    def dead_letters(self) -> dict[str, DeadLetter]:
+        """The dead letters by id, oldest first."""
+        redelivered = self.queued(("redeliver",), "letter_id")
+        rows = read_rows(self.records.scan("dead/"), DEAD_LETTER_FORMS)
+        return {name: row for name, row in rows.items() if name not in redelivered}
+
+    def explain(self) -> Explanation:
+        """Who waits at which node for what."""
+        return Explanation.of(self._json(layout.AGENTS), self.approvals())
+
+    def unfinished(self) -> list[str]:
+        """The agents that `run` started, and whose work goes on."""
+        return list(read_rows(self.records.scan("job/")))
+
+    def row(self, table: str, name: str) -> Any:
+        """One row of a table, or None."""
+        raw = self.records.get(f"{table}/{key_part(name)}")
+        return None if raw is None else loads(raw)[2]
+
+    def check_recipient(self, agent_id: str) -> None:
+        """Refuse an id that no agent has, had or is about to have."""
+        expected = self.queued(("spawn", "start", "run"), "agent_id")
+        if agent_id not in expected and self.records.get("killed/" + key_part(agent_id)) is None:
+            self._record(layout.PROFILES, agent_id)
+
+
+def _info(profile: dict[str, Any], record: dict[str, Any]) -> AgentInfo:
+    return AgentInfo(
+        saving.profile_from_json(profile),
+        AgentStatus(record["status"]),
+        record.get("attached_to"),
+        record.get("mail", 0),
+        record.get("run", 0),
+        Usage(*record.get("usage", ())),
+        record.get("groups", []),
+        record.get("topics", []),
+        record["error"][1] if "error" in record else None,
+    )

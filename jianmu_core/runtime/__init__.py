@@ -1,0 +1,1 @@
+"""Many agents: mailboxes, routing, the scheduler, commits, supervision, events and snapshots."""

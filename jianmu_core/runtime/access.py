@@ -1,0 +1,138 @@
+"""What a model may do to the team through tools. The rules live here, whatever a tool is named."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.errors import CapExceededError, NotAllowedError
+from jianmu_core.contracts.profiles import AgentProfile, AgentStatus
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.session import Session
+
+
+class TeamAccess:
+    """The `ctx.team` of an inline tool. It always acts as the agent that called the tool."""
+
+    def __init__(self, session: Session, host: Host) -> None:
+        self._session = session
+        self._host = host
+
+    @property
+    def profile(self) -> AgentProfile:
+        """The calling agent's profile."""
+        return self._host.profile
+
+    def creatable_roles(self) -> dict[str, Any]:
+        """The roles that this agent may create, by name."""
+        return self._session.roles.creatable_by(self._host.role)
+
+    def agents(self) -> list[tuple[AgentProfile, AgentStatus]]:
+        """Every agent of the session, with its status."""
+        return self._session.directory.statuses()
+
+    def spawn(self, role: str, task: Any = None, *, reuse_key: str | None = None) -> str:
+        """Create an attached child. A repeated *reuse_key* gives the same one while it lives."""
+        session, host = self._session, self._host
+        earlier = self._recall("create", reuse_key)
+        if earlier is not None and (child := session.directory.find(earlier)) and child.takes_mail:
+            return child.id
+        allowed = self.creatable_roles()
+        if role not in allowed:
+            raise NotAllowedError(
+                f"You may not create an agent of role {role!r}. "
+                f"Roles that you may create: {', '.join(allowed) or 'none'}."
+            )
+        self._check_family()
+        self._check_chain()
+        agent_id = session.lifecycle.spawn(host, role, task, host.id, "attached")
+        self._remember("create", reuse_key, agent_id)
+        return agent_id
+
+    def send(
+        self,
+        content: Any,
+        *,
+        to_agent_id: str | None = None,
+        group_id: str | None = None,
+        topic: str | None = None,
+        dedupe_key: str | None = None,
+    ) -> int:
+        """Send a message. A repeated *dedupe_key* gives the first `seq`, and sends nothing."""
+        if (earlier := self._recall("send", dedupe_key)) is not None:
+            return int(earlier)
+        # An answer ends a chain, so it is never capped.
+        if not (to_agent_id == "user" or self._session.asks.owed_to(self._host, to_agent_id or "")):
+            self._check_chain()
+        seq = self._host.send(content, to_agent_id, group_id, topic)
+        self._remember("send", dedupe_key, seq)
+        return seq
+
+    def pause(self, agent_id: str) -> None:
+        """Pause this agent or a descendant."""
+        self._control("pause", self._session.lifecycle.pause, agent_id)
+
+    def resume(self, agent_id: str) -> None:
+        """Resume a descendant."""
+        self._control("resume", self._session.lifecycle.resume, agent_id)
+
+    def kill(self, agent_id: str) -> None:
+        """Kill this agent or a descendant, with its attached children."""
+        self._control("kill", self._session.lifecycle.kill, agent_id)
+
+    def set_group(self, group_id: str, member: bool) -> None:
+        """Join or leave a group."""
+        self._session.router.set_membership(self._host, "group", group_id, member)
+
+    def set_topic(self, topic: str, member: bool) -> None:
+        """Subscribe to a topic, or unsubscribe."""
+        self._session.router.set_membership(self._host, "topic", topic, member)
+
+    def _control(self, verb: str, action: Callable[[str], None], agent_id: str) -> None:
+        session = self._session
+        if self._host not in session.budgets.lineage(session.directory.get(agent_id)):
+            own = ", ".join(
+                session.lifecycle.family(self._host.id, session.options.max_descendants)
+            )
+            raise NotAllowedError(
+                f"You may {verb} only yourself and your descendants ({own}), not {agent_id!r}."
+            )
+        action(agent_id)
+
+    def _check_family(self) -> None:
+        session, options = self._session, self._session.options
+        lineage = list(session.budgets.lineage(self._host))
+        if len(lineage) > options.max_spawn_depth:
+            raise CapExceededError(
+                f"The cap on spawn depth ({options.max_spawn_depth}) is reached. "
+                "Do the work yourself."
+            )
+        # A detached agent in the lineage is not in the family of those above it.
+        tops = [each for each in lineage if each.attached_to is None or each is lineage[-1]]
+        living = sum(
+            len(session.lifecycle.family(top.id, options.max_descendants + 1)) for top in tops
+        )
+        if living - 1 >= options.max_descendants:
+            raise CapExceededError(
+                f"The cap on live descendants ({options.max_descendants}) is reached. "
+                "Reuse or kill an agent, or do the work yourself."
+            )
+
+    def _check_chain(self) -> None:
+        limit = self._session.options.max_chain
+        if self._host.hops >= limit:
+            raise CapExceededError(
+                f"The cap on a chain of messages ({limit} since the last one from outside) is "
+                "reached, so nothing was sent or created. End your turn with your final answer."
+            )
+
+    def _recall(self, kind: str, key: str | None) -> Any:
+        if not key:
+            return None
+        return self._session.tables.dedupe.rows.get(f"agent {self._host.number} {kind} {key}")
+
+    def _remember(self, kind: str, key: str | None, value: Any) -> None:
+        if key:
+            self._session.tables.dedupe.put(f"agent {self._host.number} {kind} {key}", value)

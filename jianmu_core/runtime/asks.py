@@ -1,0 +1,271 @@
+"""Requests and replies. A reply goes straight to the waiting call, never through a mailbox."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.codec import message_from_json, message_to_json
+from jianmu_core.contracts.errors import AskCycleError, ConfigError
+from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.messages import USER, Message
+from jianmu_core.contracts.values import copy_value, json_value
+from jianmu_core.tree.calls import DONE, FAILED, NEW, STARTED, Call, CallRecord
+from jianmu_core.tree.frame import TaskFrame
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.session import Session
+
+Outcome = Message | Failure
+
+
+@dataclass(slots=True)
+class OutsideAsk:
+    """An open ask of the calling program."""
+
+    target_id: str
+    request_id: str | None
+    kept: bool
+    """It has a `dedupe_key`, so its outcome is stored and it outlives its callers."""
+    waiters: list[tuple[asyncio.Future[Any], bool]] = field(default_factory=list)
+    """Each caller's future, and whether that caller has a time-out."""
+
+
+def outcome_to_json(outcome: Outcome) -> dict[str, Any]:
+    """The stored form of a reply or an error."""
+    if isinstance(outcome, Message):
+        return {"reply": message_to_json(outcome)}
+    return {"error": list(outcome)}
+
+
+def outcome_from_json(data: dict[str, Any]) -> Outcome:
+    """The reverse of `outcome_to_json`."""
+    return message_from_json(data["reply"]) if "reply" in data else Failure(*data["error"])
+
+
+def timed_out(target_id: str) -> Failure:
+    """The error of an ask whose time is up."""
+    return Failure("AskTimeoutError", f"The ask to agent {target_id!r} timed out with no reply.")
+
+
+class Asks:
+    """The open asks of one session, by the `seq` of their request."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._inside: dict[int, tuple[Host, CallRecord, Call]] = {}
+        self.outside: dict[int, OutsideAsk] = {}
+        self.answering: dict[Host, None] = {}
+        """Conversational agents that owe a reply once the work that they caused is done."""
+        self._seq_at_opening = session.journal.seq
+
+    # The asker's side, for agents.
+
+    def start(self, frame: TaskFrame, call: Call, content: Any, timeout: float | None) -> None:
+        """Send the request of a call, unless an earlier attempt did."""
+        if call.state != NEW:
+            return
+        session, target = self._session, call.target
+        host: Any = frame.runner.agent
+        if target == USER:
+            raise ConfigError(
+                "The calling program cannot be asked. Send to it, or use an approval."
+            )
+        message = session.router.compose(host, host.id, content, target, None, None, None)
+        asked = session.directory.loaded.get(target)
+        if asked is host or (asked is not None and (asked.asking or asked.crowded)):
+            if cycle := session.room.path(target, host.id, asks_only=True):
+                names = " -> ".join(map(repr, (host.id, *cycle)))
+                raise AskCycleError(f"This ask would close a cycle, and wait for ever: {names}.")
+            session.room.break_cycles(host.id, target)
+        call.state, call.token = STARTED, self._journal.seq + 1
+        call.deadline = None if timeout is None else time.time() + timeout
+        frame.save(call)
+        self.track(host, frame.record, call)
+        session.router.post(host, message, is_ask=True)
+
+    def track(self, host: Host, record: CallRecord, call: Call) -> None:
+        """Note that a call waits for a reply."""
+        self._inside[call.token] = (host, record, call)
+        if host.asking is None:
+            host.asking = {}
+        host.asking[call.token] = call.target
+
+    async def wait(self, frame: TaskFrame, call: Call) -> None:
+        """Return once the call has its reply or its error, and that is committed."""
+        session = self._session
+        if call.state == STARTED:
+            session.scheduler.hurry()
+        if call.state == STARTED:
+            timer = None
+            if call.deadline is not None:
+                frame.active += 1
+                timer = asyncio.get_running_loop().call_later(
+                    call.deadline - time.time(), self.give_up, call.token, timed_out(call.target)
+                )
+            try:
+                await session.scheduler.park(frame, call.waiters)
+            except asyncio.CancelledError as cancellation:
+                if not frame.over and call.state == STARTED:
+                    self.give_up(call.token, timed_out(call.target))
+                    call.error = cancellation
+                raise
+            finally:
+                if timer is not None:
+                    timer.cancel()
+                    frame.active -= 1
+                    session.scheduler.recount(frame)
+        elif call.state == DONE and call.value.seq > self._journal.visible_seq:
+            await self._journal.flush()
+        await session.calls.pass_gate(frame)
+
+    async def reply_of(self, frame: TaskFrame, call: Call) -> Message:
+        """Wait for the call's reply, or raise its error."""
+        await self.wait(frame, call)
+        if call.state == FAILED:
+            raise call.recorded_error()
+        return copy_value(call.value)  # type: ignore[no-any-return]
+
+    def give_up(self, seq: int, failure: Failure) -> None:
+        """End an ask from the asker's side. If it has not been taken, it never will be."""
+        session = self._session
+        if session.stopped is not None:
+            return
+        if seq in self._inside:
+            target_id = self._inside[seq][2].target
+        elif seq in self.outside:
+            target_id = self.outside[seq].target_id
+        else:
+            return
+        self._settle(seq, failure)
+        target = session.directory.find(target_id)
+        if target is not None and (request := target.mailbox.remove(seq)) is not None:
+            session.dead_letters.bury(target, request, "its asker gave up")
+
+    # The answering side.
+
+    def owed_to(self, host: Host, asker_id: str) -> int:
+        """The ask that a direct message from *host* to *asker_id* answers, or 0."""
+        served = self._served(host)
+        for seq, owed in (host.owed or {}).items():
+            if owed.asker_id == asker_id and (seq in served or owed.follows in served):
+                return seq
+        return 0
+
+    def _served(self, host: Host) -> set[int]:
+        return {message.ask_seq for message in host.in_hand()} - {0}
+
+    def answer(self, host: Host, reply: Message) -> None:
+        """Pass a posted reply to whoever waits for it."""
+        if host.owed:
+            host.owed.pop(reply.reply_to, None)
+        asker_id = reply.to_agent_id or ""
+        if self._settle(reply.reply_to, reply):
+            return
+        if asker_id == USER and reply.reply_to <= self._seq_at_opening:
+            # The program that asked has gone, and the one that resumed its work can `receive`.
+            self._session.inbox.deliver(host, reply)
+        else:
+            self._session.dead_letters.record(asker_id, reply, "its asker gave up")
+
+    def fail(self, seq: int, failure: Failure) -> None:
+        """End an ask from the answering side."""
+        self._settle(seq, failure)
+
+    def handled(self, host: Host, seq: int) -> None:
+        """The agent is done with an ask that it has not answered."""
+        if host.runner.conversational:
+            self.answering[host] = None
+        else:
+            self._no_reply(host, seq)
+
+    def _no_reply(self, host: Host, seq: int) -> None:
+        (host.owed or {}).pop(seq)
+        why = f", and {host.error.text}" if host.error else ""
+        text = f"Agent {host.id!r} was done with the request and had not replied{why}."
+        self._settle(seq, Failure("NoReplyError", text))
+
+    def drop_owed(self, host: Host, reason: str) -> None:
+        """The agent will never give the answers that it still owes."""
+        owed, host.owed = host.owed or {}, None
+        self.answering.pop(host, None)
+        for seq in owed:
+            text = f"The request to agent {host.id!r} got no reply, because {reason}"
+            self._settle(seq, Failure("NoReplyError", text))
+
+    def offer(self, host: Host, content: Any) -> None:
+        """Keep *content* as the answer so far to each ask that the current run serves."""
+        content = json_value(content, "The answer")
+        served = self._served(host)
+        for seq, owed in (host.owed or {}).items():
+            if seq in served or owed.follows in served:
+                owed.answer, owed.follows = content, host.ask_seq
+                self.answering[host] = None
+        host.touch()
+
+    def answer_quiet(self, live_asks: set[int]) -> None:
+        """Send the kept answer to each ask whose work has all been done."""
+        for host in list(self.answering):
+            held = {message.seq for message in (*host.in_hand(), *host.mailbox.queue)}
+            for seq, owed in list((host.owed or {}).items()):
+                if seq in live_asks or (owed.follows and owed.follows in live_asks):
+                    continue
+                if owed.answer is not None:
+                    self._send_answer(host, seq, owed.asker_id, owed.answer)
+                elif seq not in held:
+                    self._no_reply(host, seq)
+                    host.touch()
+            if not host.owed:
+                del self.answering[host]
+
+    def _send_answer(self, host: Host, seq: int, asker_id: str, answer: Any) -> None:
+        router = self._session.router
+        host.touch()
+        try:
+            reply = router.compose(host, host.id, answer, asker_id, None, None, None)
+        except Exception as error:
+            (host.owed or {}).pop(seq)
+            self._settle(seq, Failure.of(error))
+            return
+        reply.reply_to = seq
+        if seq in self.outside:
+            reply.request_id = self.outside[seq].request_id
+        router.post(host, reply)
+
+    def _settle(self, seq: int, outcome: Outcome) -> bool:
+        """Record how an ask ended, and say whether anyone was waiting."""
+        session = self._session
+        if seq in self._inside:
+            asker, record, call = self._inside.pop(seq)
+            (asker.asking or {}).pop(seq)
+            call.state, call.value = DONE if type(outcome) is Message else FAILED, outcome
+            if not record.dropped:
+                record.save(call)
+                asker.touch()
+            if type(outcome) is Message:
+                self._journal.emit("message_received", asker, outcome)
+            self._journal.after_commit(session.scheduler.wake_all, call.waiters)
+            return True
+        ask = self.outside.pop(seq, None)
+        outcomes = session.tables.outcomes
+        kept = ask.kept if ask else outcomes.rows.get(str(seq), "") is None
+        if kept:
+            outcomes.put(str(seq), outcome_to_json(outcome))
+        if ask is None:
+            return kept
+        if not (ask.waiters or kept) and type(outcome) is Message:
+            # Its caller was told of a stall or a hold, which has since been cleared.
+            session.inbox.deliver(None, outcome)
+        self._journal.after_commit(_hand_over, (ask, outcome))
+        return True
+
+
+def _hand_over(settled: tuple[OutsideAsk, Outcome]) -> None:
+    ask, outcome = settled
+    for future, _ in ask.waiters:
+        if not future.done():
+            future.set_result(outcome)

@@ -1,0 +1,220 @@
+"""A runtime's making, opening, closing and snapshots."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+from jianmu_core.contracts.errors import ClosedError, ConfigError, FormatError, UnknownNameError
+from jianmu_core.contracts.records import SortedRecords
+from jianmu_core.contracts.stores import Batch, MessageStore, OwnedSession, Readable
+from jianmu_core.runtime import saving, snapshots
+from jianmu_core.runtime.directory import UNBUILDABLE
+from jianmu_core.runtime.events import InMemoryEventBus, bridge_to
+from jianmu_core.runtime.explain import Explanation, Wait
+from jianmu_core.runtime.extensions import Extensions
+from jianmu_core.runtime.options import RuntimeOptions
+from jianmu_core.runtime.roles import Roles
+from jianmu_core.runtime.session import Session
+from jianmu_core.tools import call_in_thread
+
+
+class RuntimeBase:
+    """Holds what outlives a session, and the session that is open."""
+
+    def __init__(self, roles: Any = None, **options: Any) -> None:
+        self.options = RuntimeOptions.of({"roles": roles or (), **options})
+        self.session_id = self.options.session_id
+        self.event_bus = InMemoryEventBus(session_id=self.session_id)
+        self._open_session: Session | None = None
+        self._initialized = False
+        self._extensions = Extensions(self, self.options)
+        self._roles = Roles(self.options.roles, self._extensions.plugins.collect("jianmu_roles"))
+        self._extensions.collect()
+        given = self.options.store
+        self._owns_store = given is None or isinstance(given, str)
+        self._store: MessageStore | None = self._open_store()
+        for sink in self._extensions.sinks:
+            self.event_bus.subscribe(sink.handle)
+        if self.options.runtime_event_bus is not None:
+            self.event_bus.subscribe(bridge_to(self.options.runtime_event_bus))
+
+    def _open_store(self) -> MessageStore:
+        given = self.options.store
+        if given is None or isinstance(given, str):
+            return self._extensions.plugins.open_store(given)
+        if not hasattr(given, "own"):
+            raise ConfigError(
+                f"store must be a URL, such as 'sqlite:///team.db', or a store, not {given!r}."
+            )
+        return given
+
+    @property
+    def store(self) -> MessageStore:
+        """The store, which `connect` can share."""
+        if self._store is None:
+            self._store = self._open_store()
+        return self._store
+
+    def _session(self, reading: bool = False) -> Session:
+        """The open session, which a sync call on a new runtime opens for itself."""
+        session = self._open_session or self._adopt(self.store.own(self.session_id))
+        session.enter(reading)
+        return session
+
+    def _new_session(self, owned: OwnedSession) -> Session:
+        return Session(self, self.options, self._extensions, self._roles, self.event_bus, owned)
+
+    def _adopt(self, owned: OwnedSession) -> Session:
+        try:
+            # Set before loading, because a role's build_tree may call the runtime.
+            session = self._open_session = self._new_session(owned)
+            session.load()
+        except BaseException:
+            self._open_session = None
+            owned.release()
+            raise
+        return session
+
+    async def initialize_async(self) -> None:
+        """Open the session, resuming it if it exists, and start the tool providers."""
+        if self._initialized:
+            return
+        self._initialized = True
+        if self._open_session is not None and self._open_session.stopped is not None:
+            self._open_session = None
+        owned = None
+        try:
+            if self._open_session is None:
+                store = self.store
+                own = store.own
+                owned = (
+                    await asyncio.to_thread(own, self.session_id)
+                    if store.remote
+                    else own(self.session_id)
+                )
+            await self._extensions.start()
+            if owned is not None:
+                self._adopt(owned)
+            self._session().commands.poll()
+        except BaseException:
+            if owned is not None:
+                owned.release()
+            await self.close_async()
+            raise
+
+    async def close_async(self) -> None:
+        """Let effects in flight end, commit, and give the session up. Its work can be resumed."""
+        self._initialized = False
+        try:
+            if self._open_session is not None:
+                await self._open_session.close(f"Session {self.session_id!r} is closed.")
+        finally:
+            await self._extensions.close()
+            if self._owns_store and self._store is not None:
+                store, self._store = self._store, None
+                store.close()
+
+    async def __aenter__(self) -> Self:
+        await self.initialize_async()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close_async()
+
+    async def _opened(self) -> Session:
+        """The session, for an async call that may come before `initialize_async`."""
+        session = self._open_session
+        if not self._initialized and (session is None or session.stopped is None):
+            await self.initialize_async()
+        return self._session()
+
+    async def save_snapshot(self, thread_id: str | None = None) -> dict[str, Any]:
+        """Export the session as JSON data, and give that to the checkpointer if there is one."""
+        session = await self._opened()
+        session.journal.changed()
+        await session.journal.flush()
+        snapshot = snapshots.export(self.session_id, self.store.reader(self.session_id).scan(""))
+        await self._checkpoint("save_checkpoint", thread_id, snapshot)
+        return snapshot
+
+    async def restore_snapshot(self, thread_id: str | dict[str, Any] | None = None) -> None:
+        """Replace the session with a snapshot: one that is given, or a thread's newest.
+
+        Nothing is replaced until every agent in the snapshot has been built.
+        """
+        session = await self._opened()
+        snapshot: Any = thread_id
+        if not isinstance(thread_id, dict):
+            if self.options.checkpointer is None:
+                raise ConfigError(
+                    "There is no checkpointer. Pass one, or pass the snapshot itself."
+                )
+            if (snapshot := await self._checkpoint("get_checkpoint", thread_id)) is None:
+                raise UnknownNameError(
+                    f"There is no snapshot of thread {self._thread(thread_id)!r}."
+                )
+        records = snapshots.records_of(snapshot)
+        self._try_out(records)
+        await session.close("A snapshot has replaced the session.", release=False)
+        try:
+            outcome = session.owned.commit(snapshots.replacing(session.owned, records))
+            if outcome is not None:
+                await outcome
+        finally:
+            self._adopt(session.owned)
+        restored = self._session()
+        restored.journal.emit("runtime_restored", None, {"agents": len(snapshot["hosts"])})
+        await restored.journal.flush()
+
+    def _try_out(self, records: dict[str, bytes]) -> None:
+        readable = SortedRecords()
+        readable.apply(Batch(writes=dict(records)))
+        try:
+            waits = self._held_in(readable)
+        except (KeyError, TypeError, IndexError) as error:
+            raise FormatError(f"The snapshot is damaged: {error!r}") from error
+        for wait in waits:
+            if UNBUILDABLE in wait.text:
+                raise FormatError(f"The snapshot cannot be restored. {wait}")
+
+    def check_stored(self) -> list[Wait]:
+        """Which of the session's stored agents today's roles would hold, and why.
+
+        It only reads, so it is safe while another process runs the session.
+        """
+        return self._held_in(self.store.reader(self.session_id))
+
+    def _held_in(self, records: Readable) -> list[Wait]:
+        real = self._open_session
+        trial = self._open_session = self._new_session(snapshots.Trial(records))
+        # A stopped session never meets the event loop, and can still be read.
+        trial.stopped = ClosedError("The runtime cannot act while a tree is being checked.")
+        try:
+            trial.load()
+            len(trial.tables.dead_letters.rows)
+            for profile in trial.directory.profiles():
+                if (host := trial.directory.find(profile.id)) is not None:
+                    host.runner.closed = True
+            held = map(saving.record_of, trial.watch.held)
+            return Explanation.of(held, trial.tables.approvals.rows).waits
+        finally:
+            self._open_session = real
+
+    def _thread(self, thread_id: str | None) -> str:
+        return thread_id or self.options.checkpoint_thread_id or self.session_id
+
+    async def _checkpoint(self, method: str, thread_id: str | None, *args: Any) -> Any:
+        checkpointer = self._extensions.checkpointer()
+        if checkpointer is None:
+            return None
+        call: Callable[..., Any] = getattr(checkpointer, method)
+        with contextlib.ExitStack() as cleanup:
+            if checkpointer is not self.options.checkpointer and hasattr(checkpointer, "close"):
+                cleanup.callback(checkpointer.close)
+            if inspect.iscoroutinefunction(call):
+                return await call(self._thread(thread_id), *args)
+            return await call_in_thread(call, self._thread(thread_id), *args)

@@ -1,0 +1,134 @@
+"""Commands that other processes queue in the store, and their results.
+
+A quick command commits in one step with its removal and its result. One that waits, such as an
+ask, moves to a table first, and is made with a dedupe key so that it can be carried out again
+after a crash.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.codec import from_json, loads, to_json
+from jianmu_core.contracts.errors import unknown_name
+from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.messages import USER
+from jianmu_core.contracts.stores import COMMAND_PREFIX
+from jianmu_core.runtime import jobs
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.session import Session
+
+
+class Commands:
+    """Applies each command once, in the order of their keys."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._taken: set[str] = set()
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Apply what is queued now, and from now on whatever arrives."""
+        session = self._session
+
+        def on_loop(callback: Callable[..., None], *args: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
+
+        session.owned.watch(lambda: on_loop(self.poll), lambda error: on_loop(session.stop, error))
+        loop.call_soon(self.poll, context=contextvars.Context())
+
+    def poll(self) -> None:
+        """Apply the queued commands."""
+        session = self._session
+        if session.closing:
+            return
+        with session.guarded():
+            for command_id, command in list(session.tables.accepted.rows.items()):
+                self._start(command_id, command)
+            for key, raw in session.owned.scan(COMMAND_PREFIX):
+                if key not in self._taken:
+                    self._taken.add(key)
+                    session.journal.deleted_keys.append(key)
+                    session.journal.after_commit(self._forget, key)
+                    self._apply(key.removeprefix(COMMAND_PREFIX), loads(raw))
+
+    def _forget(self, key: str) -> None:
+        # A store that puts off draining still shows the command.
+        if key not in self._session.journal.deleted_keys:
+            self._taken.discard(key)
+
+    def stop(self) -> None:
+        """Leave unfinished commands to the next owner."""
+        for task in self._tasks.values():
+            task.cancel()
+
+    def _apply(self, command_id: str, command: list[Any]) -> None:
+        session = self._session
+        name, arguments = command
+        if name in _WAITING:
+            session.tables.accepted.put(command_id, command)
+            self._start(command_id, command)
+            return
+        quick = self._quick_commands()
+        try:
+            if name not in quick:
+                raise unknown_name("command", name, [*quick, *_WAITING])
+            result = {"value": to_json(quick[name](**from_json(arguments)))}
+        except Exception as error:
+            result = {"error": list(Failure.of(error))}
+        session.tables.results.put(command_id, result)
+
+    def _quick_commands(self) -> dict[str, Callable[..., Any]]:
+        session = self._session
+        lifecycle, approvals = session.lifecycle, session.approvals
+        return {
+            "spawn": lambda **options: lifecycle.spawn(None, **options),
+            "start": lambda **options: jobs.start(session, **options).host.id,
+            "pause": lifecycle.pause,
+            "resume": lifecycle.resume,
+            "wake": lifecycle.wake,
+            "preempt": lifecycle.preempt,
+            "kill": lifecycle.kill,
+            "set_budget": lifecycle.set_budget,
+            "approve": approvals.approve,
+            "deny": approvals.deny,
+            "resolve": approvals.resolve,
+            "redeliver": session.dead_letters.redeliver,
+            "receive": lambda: session.inbox.take() if session.inbox.mailbox.queue else None,
+        }
+
+    def _start(self, command_id: str, command: list[Any]) -> None:
+        if command_id not in self._tasks:
+            self._tasks[command_id] = asyncio.create_task(self._carry_out(command_id, *command))
+
+    async def _carry_out(self, command_id: str, name: str, arguments: Any) -> None:
+        session = self._session
+        try:
+            result = {"value": to_json(await _WAITING[name](session, **from_json(arguments)))}
+        except Exception as error:
+            result = {"error": list(Failure.of(error))}
+        if session.stopped is None:
+            session.tables.accepted.pop(command_id)
+            session.tables.results.put(command_id, result)
+            del self._tasks[command_id]
+
+
+async def _send(session: Session, content: Any, route: Any, metadata: Any, dedupe_key: str) -> int:
+    return await session.outside.send(USER, content, route, metadata, dedupe_key)
+
+
+async def _ask(session: Session, content: Any, to_agent_id: str, dedupe_key: str) -> Any:
+    return await session.outside.ask(content, to_agent_id, None, dedupe_key)
+
+
+async def _run(session: Session, **options: Any) -> None:
+    await jobs.wait(session, jobs.start(session, **options))
+
+
+_WAITING: dict[str, Callable[..., Awaitable[Any]]] = {"send": _send, "ask": _ask, "run": _run}

@@ -1,0 +1,283 @@
+"""Outside effects and tools: recorded before they run, and again after."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.errors import JianmuError, ToolArgumentError
+from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.middleware import CallOrigin, ToolInvocation
+from jianmu_core.contracts.models import Usage
+from jianmu_core.contracts.tools import Tool, ToolContext
+from jianmu_core.contracts.values import copy_value, json_value, state_value
+from jianmu_core.runtime.access import TeamAccess
+from jianmu_core.tools import call_in_thread
+from jianmu_core.tree.calls import DONE, FAILED, NEW, STARTED, WAITING, Call
+from jianmu_core.tree.frame import CURRENT, EffectFrame, TaskFrame
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.session import Session
+
+_ONE_TOOL_CALL = Usage(tool_calls=1)
+
+
+def through(layers: list[Callable[..., Any]], innermost: Callable[[Any], Any]) -> Any:
+    """Wrap *innermost* in the methods of middleware, the first of them outermost."""
+    for layer in reversed(layers):
+        innermost = _layered(layer, innermost)
+    return innermost
+
+
+def _layered(layer: Callable[..., Any], proceed: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda invocation: layer(invocation, proceed)
+
+
+class Effects:
+    """Runs recorded calls that leave the runtime."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._tool_layers = session.extensions.overriding("on_tool_call")
+        self.model_layers = session.extensions.overriding("on_model_call")
+        self.in_flight: set[Call] = set()
+
+    def effect(
+        self,
+        frame: TaskFrame,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        retry_safe: bool,
+        needs_approval: bool,
+        timeout: float | None,
+    ) -> Coroutine[Any, Any, Any]:
+        """Begin a `ctx.effect`."""
+        if not callable(function):
+            if inspect.iscoroutine(function):
+                function.close()
+            raise TypeError("ctx.effect takes a function and its arguments: ctx.effect(f, x).")
+        named: Any = getattr(function, "func", function)
+        call = frame.begin("effect", getattr(named, "__name__", type(named).__name__))
+
+        def start() -> Awaitable[Any]:
+            extra = {"idempotency_key": call.token} if _takes_key(function, len(args)) else {}
+            if inspect.iscoroutinefunction(function):
+                return function(*args, **extra)  # type: ignore[no-any-return]
+            return call_in_thread(function, *args, **extra)
+
+        async def work() -> Any:
+            await self._admit(frame, call, [_shown(each) for each in args], needs_approval)
+            result = await self._run(frame, call, start, retry_safe, timeout)
+            return state_value(result, f"The result of effect {call.target!r}")
+
+        return self.perform(frame, call, work)
+
+    def tool(
+        self, frame: TaskFrame, tool: Tool, arguments: dict[str, Any], call_id: str | None
+    ) -> Coroutine[Any, Any, Any]:
+        """Begin a `ctx.call_tool`."""
+        call = frame.begin("tool", tool.name)
+        call.label = call_id
+        what = f"The result of tool {tool.name!r}"
+
+        async def work() -> Any:
+            if not self._tool_layers:
+                return json_value(await self._use(frame, call, tool, arguments), what)
+            host: Any = frame.runner.agent
+            origin = CallOrigin(host.profile, host.run, host.request_id)
+            chain = through(
+                self._tool_layers, lambda last: self._use(frame, call, last.tool, last.arguments)
+            )
+            invocation = ToolInvocation(origin, tool, copy_value(arguments), call_id)
+            return json_value(await chain(invocation), what)
+
+        return self.perform(frame, call, work)
+
+    async def _use(
+        self, frame: TaskFrame, call: Call, tool: Tool, arguments: dict[str, Any]
+    ) -> Any:
+        host: Any = frame.runner.agent
+        if not isinstance(arguments, dict):
+            raise ToolArgumentError(f"The arguments of {tool.name} must be an object.")
+        shown = json_value(arguments, f"The arguments of tool {tool.name!r}")
+        parsed = copy_value(shown) if tool.parse is None else tool.parse(arguments)
+        asks = tool.needs_approval
+        needs_approval = call.state == NEW and bool(asks(parsed) if callable(asks) else asks)
+        await self._admit(frame, call, shown, needs_approval)
+        if call.settled:
+            return call.value
+        if call.token is None:
+            self._session.budgets.check(host, _ONE_TOOL_CALL)
+            self._session.budgets.charge(host, _ONE_TOOL_CALL)
+            call.token = self._session.unique_id()
+        context = ToolContext(host.id, call.token, host.runner.ctx.deps, host.runner.ctx.sandbox)
+        if not tool.inline:
+            start = functools.partial(tool.run, parsed, context)
+            return await self._run(frame, call, start, tool.retry_safe, tool.timeout)
+        if call.value is None:
+            # Middleware may suspend before the result is recorded, so it is kept with the act.
+            context.team = TeamAccess(self._session, host)
+            self._note_start(host, call, retry_safe=True)
+            call.value = [json_value(tool.run(parsed, context))]
+            frame.save(call)
+        return call.value[0]
+
+    async def _admit(
+        self, frame: TaskFrame, call: Call, arguments: Any, needs_approval: bool
+    ) -> None:
+        """Wait until the call may run, or until a decision has settled it."""
+        session = self._session
+        host: Any = frame.runner.agent
+        if call.approval_id is not None and call.arguments != arguments and not call.settled:
+            # A decision holds only for the arguments that were shown.
+            session.approvals.withdraw(call)
+            call.state, needs_approval = NEW, True
+        call.arguments = arguments
+        if call.state == NEW and needs_approval:
+            session.approvals.request(host, frame.record, call, "needs_approval")
+        while call.state == WAITING:
+            await session.scheduler.park(frame, call.waiters)
+        if host.gated or session.closing or frame.over:
+            await session.calls.pass_gate(frame)
+
+    def _note_start(self, host: Host, call: Call, retry_safe: bool) -> None:
+        call.state, call.retry_safe = STARTED, retry_safe
+        call.started_at = time.time()
+        self.in_flight.add(call)
+        self._journal.emit("tool_started", host, (_started, call, call.arguments))
+
+    async def _run(
+        self,
+        frame: TaskFrame,
+        call: Call,
+        start: Callable[[], Awaitable[Any]],
+        retry_safe: bool,
+        timeout: float | None,
+    ) -> Any:
+        if call.settled:
+            return call.value
+        call.token = call.token or self._session.unique_id()
+        self._note_start(frame.runner.agent, call, retry_safe)  # type: ignore[arg-type]
+        frame.save(call)
+        frame.active += 1
+        self._session.scheduler.recount(frame)
+        try:
+            await self._journal.flush()
+            if timeout is None:
+                return await start()
+            try:
+                async with asyncio.timeout(timeout) as limit:
+                    return await start()
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                text = f"{call.target} timed out after {timeout:g} s, and may have run in part"
+                raise TimeoutError(text) from None
+        finally:
+            frame.active -= 1
+            self._session.scheduler.recount(frame)
+
+    async def perform(
+        self, frame: TaskFrame, call: Call, work: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """Give the call's recorded outcome, doing *work* first if it has none."""
+        session = self._session
+        while call.task is not None:
+            # An attempt that raised has left it running.
+            await session.scheduler.park(frame, call.waiters)
+        if not call.settled:
+            call.task = asyncio.current_task()
+            token = CURRENT.set(EffectFrame(frame.runner))
+            try:
+                self._record(frame, call, DONE, await work())
+            except asyncio.CancelledError as cancellation:
+                if call.state == STARTED or (call.state == WAITING and not frame.over):
+                    text = f"{call.target} was cancelled, and may have run in part"
+                    self._record(frame, call, FAILED, Failure("TimeoutError", text), cancellation)
+                raise
+            except Exception as error:
+                if call.state != STARTED:
+                    raise
+                self._record(frame, call, FAILED, Failure.of(error), error)
+            finally:
+                CURRENT.reset(token)
+                call.task = None
+                self._land(call)
+            if call.kind != "model":
+                await self._journal.flush()
+        if call.state == FAILED:
+            raise call.recorded_error()
+        return copy_value(call.value)
+
+    def _land(self, call: Call) -> None:
+        self.in_flight.discard(call)
+        if call.waiters:
+            self._session.scheduler.wake_all(call.waiters)
+        if not self.in_flight:
+            self._session.scheduler.kick()
+
+    def _record(
+        self,
+        frame: TaskFrame,
+        call: Call,
+        state: str,
+        value: Any,
+        error: BaseException | None = None,
+    ) -> None:
+        # After a stop, the call stays STARTED, as it would after a crash.
+        if self._session.stopped is not None or call.settled:
+            return
+        if call.state == WAITING:
+            self._session.approvals.withdraw(call)
+        call.state, call.value, call.error = state, value, error
+        host: Any = frame.runner.agent
+        if call.started_at is not None:
+            duration, call.started_at = time.time() - call.started_at, None
+            self._journal.emit("tool_finished", host, (_finished, call, value, duration))
+        if call.key in frame.record.calls or not frame.over:
+            frame.save(call)
+
+
+def _started(call: Call, arguments: Any) -> dict[str, Any]:
+    return {"name": call.target, "call_id": call.label or call.token, "arguments": arguments}
+
+
+def _finished(call: Call, value: Any, duration: float) -> dict[str, Any]:
+    failed = type(value) is Failure
+    return {
+        "name": call.target,
+        "call_id": call.label or call.token,
+        "result": None if failed else _shown(value),
+        "error": value.text if failed else None,
+        "duration": duration,
+    }
+
+
+def _shown(value: Any) -> Any:
+    """An effect may take any object, such as a client. Only data is kept for people to see."""
+    try:
+        if not hasattr(value, "__dict__") or hasattr(value, "model_dump"):
+            return json_value(value)
+    except JianmuError:
+        pass
+    return f"<{type(value).__name__}>"
+
+
+def _takes_key(function: Callable[..., Any], given: int) -> bool:
+    code = getattr(function, "__code__", None)
+    if (
+        code is not None
+        and "idempotency_key" not in code.co_varnames
+        and not hasattr(function, "__wrapped__")
+    ):
+        return False
+    try:
+        return "idempotency_key" in list(inspect.signature(function).parameters)[given:]
+    except ValueError:
+        return False

@@ -1,0 +1,51 @@
+"""`run`: start an agent, or attach to it, and wait for all the work that it causes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.models import Usage
+from jianmu_core.contracts.profiles import AgentStatus
+from jianmu_core.runtime.watch import Job
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.session import Session
+
+
+@dataclass(slots=True)
+class RunResult:
+    """The end of a job. `usage` includes what its descendants spent."""
+
+    agent_id: str
+    output: Any
+    state: dict[str, Any]
+    usage: Usage
+
+
+def start(session: Session, role: Any, task: Any, **options: Any) -> Job:
+    """Spawn or attach, and note the job in the same step."""
+    host = session.directory.get(session.lifecycle.spawn(None, role, task, **options))
+    job = session.watch.open_job(host)
+    # Running a job again is how a caller says that what held it has been fixed.
+    for held in list(session.watch.held):
+        if held.ended is AgentStatus.HELD and held.frozen is None:
+            session.lifecycle.unhold(held)
+    return job
+
+
+async def wait(session: Session, job: Job) -> RunResult:
+    """Wait for a job to end. Cancelling this leaves the job running."""
+    future = session.new_waiter()
+    job.waiters.append(future)
+    with contextlib.nullcontext() if session.options.auto_start else session.scheduler.driving():
+        failure = await future
+    if failure is not None:
+        raise failure.error()
+    host = job.host
+    state = host.state.to_dict()
+    return RunResult(
+        host.id, state.get("output"), state, dataclasses.replace(host.usage or Usage())
+    )

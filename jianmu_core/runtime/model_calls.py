@@ -1,0 +1,135 @@
+"""Model calls: checked against the budget before, and recorded and charged after."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from jianmu_core.contracts.errors import ModelError
+from jianmu_core.contracts.middleware import CallOrigin, ModelInvocation
+from jianmu_core.contracts.models import ModelClient, ModelDelta, ModelRequest, ModelResponse, Usage
+from jianmu_core.contracts.values import state_value
+from jianmu_core.runtime.effects import through
+from jianmu_core.runtime.events import event_of
+from jianmu_core.tree.calls import STARTED, Call
+from jianmu_core.tree.frame import TaskFrame
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.session import Session
+
+
+def call_model(
+    session: Session, frame: TaskFrame, client: ModelClient, request: ModelRequest, stream: bool
+) -> Coroutine[Any, Any, ModelResponse]:
+    """Begin a `ctx.call_model`. It has no target, so that changing the model is safe."""
+    call = frame.begin("model", "")
+    host: Any = frame.runner.agent
+
+    async def work() -> ModelResponse:
+        started = time.time()
+        if layers := session.effects.model_layers:
+            origin = CallOrigin(host.profile, host.run, host.request_id)
+            chain = through(
+                layers,
+                lambda last: _pay_for(session, frame, call, last.client, last.request, stream),
+            )
+            answer = await chain(ModelInvocation(origin, client, request))
+        else:
+            answer = await _pay_for(session, frame, call, client, request, stream)
+        response: ModelResponse = state_value(_checked(answer), "The model's response")
+        detail = (_completed, client, response, time.time() - started)
+        session.journal.emit("model_completed", host, detail)
+        return response
+
+    return session.effects.perform(frame, call, work)
+
+
+async def _pay_for(
+    session: Session,
+    frame: TaskFrame,
+    call: Call,
+    client: Any,
+    request: ModelRequest,
+    stream: bool,
+) -> ModelResponse:
+    host: Any = frame.runner.agent
+    if session.scheduler.overdue():
+        await asyncio.sleep(0)
+    if host.gated or session.closing or frame.over:
+        await session.calls.pass_gate(frame)
+    budgets = session.budgets
+    holders = budgets.holders(host)
+    if holders:
+        await budgets.admit(frame, holders)
+    call.state = STARTED
+    frame.record.open[call.key] = call
+    session.effects.in_flight.add(call)
+    frame.active += 1
+    if frame.blocked:
+        session.scheduler.recount(frame)
+    try:
+        if stream and getattr(client, "stream", None) is not None and session.extensions.may_stream:
+            response = await _streamed(session, host, client, request)
+        else:
+            response = _checked(await client.complete(request))
+        spent = response.usage or Usage()
+        budgets.charge(host, Usage(spent.input_tokens, spent.output_tokens, spent.cost, 0, 1))
+    finally:
+        frame.active -= 1
+        if frame.blocked:
+            session.scheduler.recount(frame)
+        if holders:
+            budgets.leave(holders)
+    return response
+
+
+async def _streamed(
+    session: Session, host: Host, client: Any, request: ModelRequest
+) -> ModelResponse:
+    def show(event_type: str, detail: dict[str, str] | None) -> None:
+        note = (event_type, host.id, time.time(), host.request_id, host.run, detail)
+        if session.bus.subscribers:
+            session.bus.broadcast(event_of(note, session.id))
+
+    response = None
+    shown = False
+    try:
+        async with contextlib.aclosing(client.stream(request)) as items:
+            async for item in items:
+                if not isinstance(item, ModelDelta):
+                    response = _checked(item)
+                    continue
+                if item.reset and shown:
+                    show("model_reset", None)
+                    shown = False
+                if item.text:
+                    show("model_delta", {"text": item.text})
+                    shown = True
+    finally:
+        if response is None and shown:
+            show("model_reset", None)
+    if response is None:
+        raise ModelError("The model's stream ended without a response.")
+    return response
+
+
+def _checked(response: object) -> ModelResponse:
+    if not isinstance(response, ModelResponse):
+        raise TypeError(f"A model client must give a ModelResponse, not {type(response).__name__}.")
+    return response
+
+
+def _completed(client: ModelClient, response: ModelResponse, duration: float) -> dict[str, Any]:
+    return {
+        "model": str(getattr(client, "model", None) or type(client).__name__),
+        "content": response.content,
+        "tool_calls": [call.name for call in response.tool_calls],
+        "input_tokens": response.usage.input_tokens,
+        "output_tokens": response.usage.output_tokens,
+        "cost": response.usage.cost,
+        "duration": duration,
+    }

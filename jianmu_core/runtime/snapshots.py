@@ -1,0 +1,125 @@
+"""A snapshot is a session's records, regrouped by agent as one JSON document."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jianmu_core.contracts.codec import dumps, key_part, loads
+from jianmu_core.contracts.errors import FormatError, StoreError
+from jianmu_core.contracts.failures import describe_error
+from jianmu_core.contracts.stores import (
+    COMMAND_PREFIX,
+    Batch,
+    Changes,
+    OwnedSession,
+    Readable,
+    Record,
+)
+from jianmu_core.runtime import layout
+from jianmu_core.runtime.migration import upgraded
+
+SNAPSHOT_VERSION = 1
+"""The version of the document's outline. `format` in it is the version of its records."""
+
+# Other processes' commands belong to the place where the session lives, not to its content.
+_NOT_EXPORTED = (COMMAND_PREFIX, "accepted/", "result/")
+_SEEDED = ("agent_id", "role", "task")
+
+
+def export(session_id: str, records: Iterable[Record]) -> dict[str, Any]:
+    """Make a snapshot of records that were read as of one moment."""
+    rest = {key: loads(raw) for key, raw in records if not key.startswith(_NOT_EXPORTED)}
+    states: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key in [key for key in rest if key.startswith("data/") and key.split("/")[2] == "state"]:
+        state_key, value = rest.pop(key)
+        state = states[key.split("/")[1]]
+        if key.endswith("/"):
+            state[state_key] = value
+        else:
+            state.setdefault(state_key, []).append(value)
+    hosts = []
+    for key in [key for key in rest if key.startswith(layout.PROFILES)]:
+        name = key.removeprefix(layout.PROFILES)
+        profile, record = rest.pop(key), rest.pop(layout.AGENTS + name)
+        seeded = dict(zip(_SEEDED, (profile["id"], profile["role"], profile["task"]), strict=True))
+        hosts.append(
+            {
+                "profile": profile,
+                "state": seeded | states[name],
+                "mailbox_cursor_seq": _last_received(states[name]),
+                "groups": record.get("groups", []),
+                "topics": record.get("topics", []),
+                "attached_to": record.get("attached_to"),
+                "paused": record.get("paused", False),
+                "auto_mode": record.get("auto_mode", False),
+                "record": record,
+            }
+        )
+    hosts.sort(key=lambda host: host["profile"]["number"])
+    meta = rest.setdefault(layout.META, {"format": layout.FORMAT})
+    return {
+        "version": SNAPSHOT_VERSION,
+        "format": meta["format"],
+        "session_id": session_id,
+        "hosts": hosts,
+        "message_store": rest,
+    }
+
+
+def _last_received(state: dict[str, Any]) -> int:
+    history = state.get("messages") or []
+    messages = (
+        each["v"] for each in history if isinstance(each, dict) and each.get("$") == "message"
+    )
+    return max((message.get("seq", 0) for message in messages), default=0)
+
+
+def records_of(snapshot: Any) -> dict[str, bytes]:
+    """The records in a snapshot, in the current format. A damaged or newer one is refused."""
+    if not isinstance(snapshot, dict) or "version" not in snapshot:
+        raise FormatError("This is not a Jianmu snapshot: it has no version.")
+    if snapshot["version"] != SNAPSHOT_VERSION:
+        raise FormatError(
+            f"The snapshot has version {snapshot['version']!r}, but this Jianmu reads version "
+            f"{SNAPSHOT_VERSION}. If a newer Jianmu wrote it, upgrade jianmu-core."
+        )
+    layout.check_format(snapshot.get("format"), "The snapshot")
+    try:
+        records = {key: dumps(data) for key, data in snapshot["message_store"].items()}
+        if not all(key.isascii() and key.isprintable() for key in records):
+            raise ValueError("a record has an impossible key")
+        for host in snapshot["hosts"]:
+            name = key_part(host["profile"]["id"])
+            records[layout.PROFILES + name] = dumps(host["profile"])
+            records[layout.AGENTS + name] = dumps(host["record"])
+            for key, value in host["state"].items():
+                records[f"data/{name}/state/{key_part(key)}/"] = dumps([key, value])
+        if loads(records[layout.META]).get("agents", 0) != len(snapshot["hosts"]):
+            raise ValueError("agents are missing from it")
+        return upgraded(sorted(records.items()), snapshot["format"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise FormatError(f"The snapshot is damaged: {describe_error(error)}") from error
+
+
+def replacing(owned: OwnedSession, records: dict[str, bytes]) -> Batch:
+    """The batch that puts *records* in place of the session's own."""
+    old = (key for key, _ in owned.scan("") if not key.startswith(COMMAND_PREFIX))
+    return Batch([], {**dict.fromkeys(old), **records}, wake_at=0)
+
+
+class Trial:
+    """Records as a session that can be loaded, but never run."""
+
+    def __init__(self, records: Readable) -> None:
+        self.get, self.scan = records.get, records.scan
+
+    def commit(self, changes: Changes) -> None:
+        raise StoreError("A session on trial cannot be changed.")
+
+    def watch(self, on_command: Callable[[], None], on_lost: Callable[[Exception], None]) -> None:
+        """It takes no commands."""
+
+    def release(self) -> None:
+        """It was never owned."""

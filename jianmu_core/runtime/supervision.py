@@ -1,0 +1,189 @@
+"""What happens when a node raises or a run fails: retry, dead letter, hold or give up."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from py_trees.behaviour import Behaviour
+
+from jianmu_core.contracts.errors import BudgetExceededError, HaltError
+from jianmu_core.contracts.failures import Failure, describe_error
+from jianmu_core.contracts.profiles import AgentStatus
+from jianmu_core.tree import position
+from jianmu_core.tree.nodes import FAILURE, Status
+from jianmu_core.tree.waiting import WaitMessage
+
+if TYPE_CHECKING:
+    from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.session import Session
+
+_MAX_DOUBLINGS = 64
+
+logger = logging.getLogger("jianmu")
+
+
+class Supervisor:
+    """Applies the restart policy."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._options = session.options
+        self._journal = session.journal
+
+    def node_raised(self, host: Host, error: Exception) -> None:
+        """Treat an exception as a small crash: the agent continues at that node, or gives up."""
+        node = host.runner.failed_node or host.runner.root
+        text = f"node {node.name!r} raised {describe_error(error)}"
+        detail = {"node": node.name, "error": describe_error(error), "type": type(error).__name__}
+        self._journal.emit("agent_error", host, detail)
+        host.parked_at = -1
+        # A helper that has spent its own allowance fails, so that its parent hears and goes on.
+        own_allowance = isinstance(error, BudgetExceededError) and error.agent_id == host.id
+        if own_allowance and host.profile.parent_id is not None:
+            self.fail(host, Failure.of(error))
+        elif isinstance(error, HaltError):
+            self.hold(host, Failure.of(error))
+        else:
+            self._count_failure(host, node, text, error)
+
+    def repeats(self, host: Host, status: Status) -> bool:
+        """Start a run that has just ended again, if an option asks for that."""
+        if status is FAILURE and self._options.restart_policy == "always":
+            self._count_failure(host, None, _failure_text(host), None)
+            return True
+        if (
+            host.took
+            and not host.sent
+            and host.silent_runs < self._options.same_run_no_send_retries
+        ):
+            host.silent_runs += 1
+            self._journal.emit("agent_no_send_after_incoming", host, {"retry": host.silent_runs})
+            self.start_over(host)
+            return True
+        return False
+
+    def note_failure(self, host: Host) -> None:
+        """Keep the reason for a run's FAILURE."""
+        host.error = Failure("RunFailedError", _failure_text(host))
+
+    def _count_failure(
+        self, host: Host, node: Behaviour | None, text: str, error: Exception | None
+    ) -> None:
+        """Count against the message in hand and the agent. With no *node*, the whole run failed."""
+        options = self._options
+        host.error = Failure("RunFailedError", text)
+        hand = host.runner.last_hand(node)
+        failures = host.mailbox.count_failure(hand[1][-1].seq) if hand else 0
+        if options.restart_policy != "never" and failures >= options.delivery_max_failures:
+            logger.warning("Agent %r gave up on a message: %s", host.id, text, exc_info=error)
+            self._give_up_message(host, node, f"handling it failed {failures} times: {text}")
+        elif options.restart_policy == "never" or host.restarts >= options.max_restarts:
+            logger.warning("Agent %r failed: %s", host.id, text, exc_info=error)
+            self.fail(host, host.error)
+        else:
+            logger.info("Agent %r will try again: %s", host.id, text, exc_info=error)
+            if node is None:
+                self.start_over(host)
+            self._back_off(host)
+
+    def _give_up_message(self, host: Host, node: Behaviour | None, reason: str) -> None:
+        runner = host.runner
+        holder, hand = runner.last_hand(node) or (None, [])
+        self._session.dead_letters.bury(host, hand.pop(), reason)
+        host.restarts = 0
+        if isinstance(holder, WaitMessage) and node is not None:
+            runner.put_back(holder)
+            position.rewind(holder, node)
+            runner.drop_record(getattr(node, "index", -1))
+            return
+        self.start_over(host)
+        host.start_due = False
+        host.outcome = runner.root.status = FAILURE
+        self._journal.emit("agent_run_completed", host, FAILURE)
+        if host.watched:
+            self._session.watch.run_ended(host)
+
+    def start_over(self, host: Host) -> None:
+        """Abandon the current run. Its mail goes back, and a new run starts."""
+        was_running = host.running
+        host.runner.reset()
+        host.running = host.hungry = False
+        host.poll_delay = 0.0
+        host.start_due = host.trigger != "message" and not (was_running and host.starter)
+        self._session.scheduler.withdraw(host)
+
+    def _back_off(self, host: Host) -> None:
+        options = self._options
+        doubled = options.restart_backoff * 2 ** min(host.restarts, _MAX_DOUBLINGS)
+        delay = min(doubled, options.restart_backoff_max)
+        host.restarts += 1
+        host.retry_at = time.time() + delay
+        self._session.scheduler.set_timer(host, host.retry_at)
+        detail = {"delay": delay, "restart_count": host.restarts}
+        self._journal.emit("agent_restart_scheduled", host, detail)
+        host.refresh_gate()
+
+    def restart(self, host: Host) -> None:
+        """The backoff is over."""
+        host.retry_at = None
+        self._journal.emit("agent_restarted", host, {"restart_count": host.restarts})
+        host.refresh_gate()
+
+    def hold(self, host: Host, failure: Failure) -> None:
+        """Stop the agent where it is, with its mail, until the cause is fixed."""
+        if self._session.stopped is None:
+            logger.warning("Agent %r is held: %s", host.id, failure.text)
+        host.ended = AgentStatus.HELD
+        host.error = failure
+        host.refresh_gate()
+        self._session.watch.note_held(host)
+
+    def release(self, host: Host) -> None:
+        """Let a held or failed agent run again."""
+        host.ended = host.error = host.retry_at = None
+        host.restarts = 0
+        self._session.watch.held.pop(host, None)
+        host.refresh_gate()
+
+    def fail(self, host: Host, failure: Failure) -> None:
+        """Give up on the agent. Only `preempt_agent` starts it again."""
+        host.error = failure
+        self.end(host, AgentStatus.FAILED, f"its recipient failed: {failure.text}")
+        host.outcome = host.runner.root.status = FAILURE
+        self._journal.emit("agent_failed", host, {"error": failure.text})
+        parent = self._session.directory.find(host.profile.parent_id)
+        if parent is not None:
+            text = f"Agent {host.id} of role {host.profile.role} failed: {failure.text}"
+            self._session.dead_letters.tell(parent, text, host)
+
+    def finish(self, host: Host) -> None:
+        """A role that runs once has succeeded."""
+        self.end(host, AgentStatus.FINISHED, "its recipient has finished")
+
+    def end(self, host: Host, status: AgentStatus, reason: str) -> None:
+        """Take an agent out of service. Its mail becomes dead letters, for *reason*."""
+        session = self._session
+        host.ended = status
+        host.gated = True
+        host.running = host.start_due = False
+        host.retry_at = None
+        if status is not AgentStatus.FINISHED:
+            host.runner.reset()
+        while host.mailbox.queue:
+            session.dead_letters.bury(host, host.mailbox.queue.popleft(), reason)
+        if host.owed and status is not AgentStatus.FINISHED:
+            session.asks.drop_owed(host, reason)
+        if host.mailbox.room_waiters:
+            session.room.check(host.mailbox, host.id)
+        session.scheduler.withdraw(host)
+        session.watch.held.pop(host, None)
+        if host.watched:
+            session.watch.run_ended(host)
+
+
+def _failure_text(host: Host) -> str:
+    node = host.runner.root.tip() or host.runner.root
+    feedback = f": {node.feedback_message}" if node.feedback_message else ""
+    return f"its run ended in FAILURE at node {node.name!r}{feedback}"

@@ -1,0 +1,1 @@
+"""One agent: its nodes, state, run context, runner and saved position."""

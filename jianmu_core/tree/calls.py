@@ -1,0 +1,123 @@
+"""The record of the `ctx` calls that a node has made, from which it is replayed."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+from jianmu_core.contracts.codec import from_json, to_json
+from jianmu_core.contracts.failures import Failure
+
+if TYPE_CHECKING:
+    from jianmu_core.tree.frame import TaskFrame
+
+MAX_CALLS = 100_000
+"""The most calls that one node may make before it returns or saves its progress."""
+
+NEW: Final = "new"
+WAITING: Final = "waiting"
+APPROVED: Final = "approved"
+STARTED: Final = "started"
+DONE: Final = "done"
+FAILED: Final = "failed"
+
+PROGRESS = "progress"
+OUTSIDE_EFFECTS = ("effect", "tool")
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One `ctx` call. `value` is its result, or its `Failure`."""
+
+    key: int | str
+    kind: str
+    target: str
+    state: str = NEW
+    value: Any = None
+    token: Any = None
+    """An effect's idempotency key, or the `seq` of an ask."""
+    deadline: float | None = None
+    retry_safe: bool = False
+    arguments: Any = None
+    approval_id: str | None = None
+    # The rest lives only in this process.
+    label: str | None = None
+    started_at: float | None = None
+    error: BaseException | None = None
+    task: asyncio.Task[Any] | None = None
+    waiters: list[tuple[asyncio.Future[None], TaskFrame]] = field(default_factory=list)
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has its result or its error."""
+        return self.state in (DONE, FAILED)
+
+    def recorded_error(self) -> BaseException:
+        """The error to raise again. The original object is used while there is one."""
+        if not isinstance(self.error, Exception):
+            self.error = self.value.error()
+        return self.error
+
+    def to_json(self) -> list[Any]:
+        """The stored form. Arguments matter only until the call is settled."""
+        value = list(self.value) if self.state == FAILED else to_json(self.value)
+        head = [self.key, self.kind, self.target, self.state, value]
+        if self.state == DONE:
+            return head
+        return [*head, self.token, self.deadline, self.retry_safe, self.arguments, self.approval_id]
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> Call:
+        """The reverse of `to_json`."""
+        call = cls(*data)
+        call.value = Failure(*call.value) if call.state == FAILED else from_json(call.value)
+        return call
+
+
+class CallRecord:
+    """The calls of one node, kept until that node returns."""
+
+    __slots__ = ("calls", "changed", "dropped", "open", "stored")
+
+    def __init__(self) -> None:
+        self.calls: dict[int | str, Call] = {}
+        self.changed: dict[int | str, Call] = {}
+        self.open: dict[int | str, Call] = {}
+        """The calls that have begun and are not settled."""
+        self.stored = False
+        self.dropped = False
+
+    def save(self, call: Call) -> None:
+        """Put *call*, as it is now, into the next commit."""
+        self.calls[call.key] = self.changed[call.key] = call
+        if not call.settled:
+            self.open[call.key] = call
+        elif self.open:
+            self.open.pop(call.key, None)
+
+    def reopen(self, error: BaseException) -> None:
+        """Let the call that raised *error* be tried again, unless that could repeat an effect."""
+        causes = [id(cause) for cause in _causes(error)]
+        for call in self.calls.values():
+            if call.state != FAILED or id(call.error) not in causes:
+                continue
+            if call.retry_safe or call.kind not in OUTSIDE_EFFECTS:
+                call.state = APPROVED if call.kind in OUTSIDE_EFFECTS else NEW
+                call.value = call.error = call.deadline = None
+                self.changed[call.key] = call
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        cause = pending.pop()
+        if id(cause) in seen:
+            continue
+        seen.add(id(cause))
+        yield cause
+        if isinstance(cause, BaseExceptionGroup):
+            pending.extend(cause.exceptions)
+        if inner := cause.__cause__ or cause.__context__:
+            pending.append(inner)

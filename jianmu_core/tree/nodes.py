@@ -1,0 +1,222 @@
+"""The two kinds of leaf that users subclass."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from py_trees import common, logging
+from py_trees.behaviour import Behaviour
+
+from jianmu_core.contracts.errors import CallRefusedError, EffectError
+from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
+
+if TYPE_CHECKING:
+    from jianmu_core.tree.context import RunContext
+    from jianmu_core.tree.runner import ReactiveRunner
+    from jianmu_core.tree.state import StateManager
+
+Status = common.Status
+# Looking a member up on an enum is slow enough to show in a tick.
+SUCCESS, FAILURE, RUNNING, INVALID = Status.SUCCESS, Status.FAILURE, Status.RUNNING, Status.INVALID
+
+
+class Node(Behaviour):
+    """A synchronous leaf. Override `update`, which runs on the event loop and must not block.
+
+    Attributes are not saved. Keep what must survive a restart in `state_manager`, or define
+    `save_state()` and `load_state(saved)`.
+    """
+
+    polled: ClassVar[bool] = True
+    """Whether it is ticked on a timer while RUNNING. If not, only mail or state wakes it."""
+    conversational: ClassVar[bool] = False
+    """Whether a model drives it: its agent keeps its whole history, and is told of failures."""
+
+    ctx: RunContext
+    state_manager: StateManager
+    runner: ReactiveRunner | None = None
+    index = -1
+    branch: tuple[tuple[int, int], ...] = ()
+    """For each `Parallel` above it, that node's index and the number of this branch."""
+    deadline: float | None = None
+    """The Unix time at which to tick it again while it is RUNNING."""
+    namespace: str | None = None
+    ports: Mapping[str, str] = {}
+
+    feedback_message = ""
+    blackbox_level = common.BlackBoxLevel.NOT_A_BLACKBOX
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        namespace: str | None = None,
+        ports: Mapping[str, str] | None = None,
+    ) -> None:
+        # Behaviour.__init__ takes 25 times as long and 10 times the memory, for attributes
+        # that most nodes never use. Those are made on demand below.
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"A node's first argument is its name, not {name!r}.")
+        self.name = type(self).__name__ if name is None else name
+        self.status = INVALID
+        self.parent = None
+        self.children = []
+        if namespace is not None:
+            self.namespace = namespace
+        if ports is not None:
+            self.ports = dict(ports)
+
+    @functools.cached_property
+    def id(self) -> uuid.UUID:  # type: ignore[override]
+        return uuid.uuid4()
+
+    @functools.cached_property
+    def logger(self) -> logging.Logger:  # type: ignore[override]
+        return logging.Logger(self.name)
+
+    @functools.cached_property
+    def blackboards(self) -> list[Any]:  # type: ignore[override]
+        return []
+
+    @functools.cached_property
+    def qualified_name(self) -> str:  # type: ignore[override]
+        return f"{type(self).__qualname__}/{self.name}"
+
+    @property
+    def has_pending_work(self) -> bool:
+        """Whether it will move on without mail or a state change."""
+        return self.status is RUNNING and (self.polled or self.deadline is not None)
+
+    def resolve_input_port(self, port: str, state_key: str | None = None) -> str:
+        """The state key that *port* reads: its binding in `ports`, or *state_key*, or its name."""
+        return self.ports.get(port) or state_key or port
+
+    def read_port(self, port: str, default: Any = None, *, state_key: str | None = None) -> Any:
+        """Read a port in this node's namespace, or else globally."""
+        key = self.resolve_input_port(port, state_key)
+        return self.state_manager.get(key, default, namespace=self.namespace)
+
+    def write_port(self, port: str, value: Any, *, state_key: str | None = None) -> None:
+        """Write a port in this node's namespace."""
+        key = self.resolve_input_port(port, state_key)
+        self.state_manager.update({key: value}, namespace=self.namespace)
+
+    def tick(self) -> Iterator[Behaviour]:
+        frame = CURRENT.get()
+        if frame is None or frame.runner is not self.runner or self.runner is None:
+            raise CallRefusedError(
+                f"Node {self.name!r} is not part of a running tree. Put it in the tree that "
+                "build_tree returns, or give its tree to a ReactiveRunner."
+            )
+        self.step(frame)
+        yield self
+
+    def step(self, frame: Frame) -> None:
+        """One tick of this leaf, without the generator that composites need."""
+        frame.node = self
+        records = frame.runner.records
+        if records and self.index in records and self._acts_in_tick():
+            frame.record = records[self.index]
+            frame.used = True
+        if self.status is not RUNNING:
+            self.initialise()
+        status = self.update()
+        if status is SUCCESS or status is FAILURE:
+            self.stop(status)
+        elif status is RUNNING:
+            self.status = status
+        else:
+            raise TypeError(f"Node {self.name!r} must return a Status, not {status!r}.")
+
+    def stop(self, new_status: Status = INVALID) -> None:
+        self.terminate(new_status)
+        self.status = new_status
+
+    def _acts_in_tick(self) -> bool:
+        return True
+
+
+class AsyncNode(Node):
+    """A leaf whose `update_async` runs in its own task. It is RUNNING until that returns."""
+
+    polled = False
+    _attempt: TaskFrame | None = None
+
+    async def update_async(self) -> Status:
+        """Do the node's work. Returning RUNNING runs it again a little later."""
+        raise NotImplementedError(f"{type(self).__name__} must define update_async.")
+
+    @property
+    def async_task(self) -> asyncio.Task[None] | None:
+        """The task of the attempt in flight."""
+        return None if self._attempt is None else self._attempt.task
+
+    @property
+    def has_pending_work(self) -> bool:
+        return self._attempt is not None
+
+    def update(self) -> Status:
+        runner, attempt = self.runner, self._attempt
+        assert runner is not None
+        if attempt is None:
+            if self.status is not RUNNING and runner.hands:
+                runner.release(self)
+            attempt = self._attempt = runner.tasks[self] = TaskFrame(runner, self)
+            attempt.task = asyncio.get_running_loop().create_task(self._run(attempt))
+            runner.agent.task_changed(attempt)
+            return RUNNING
+        if not attempt.done:
+            return RUNNING
+        self._attempt = None
+        del runner.tasks[self]
+        if attempt.error is not None:
+            attempt.record.reopen(attempt.error)
+            raise attempt.error
+        if not isinstance(attempt.result, Status):
+            raise TypeError(f"Node {self.name!r} must return a Status, not {attempt.result!r}.")
+        attempt.finish()
+        runner.progressed = runner.progressed or attempt.result is not RUNNING
+        return attempt.result
+
+    def _acts_in_tick(self) -> bool:
+        return False
+
+    async def _run(self, attempt: TaskFrame) -> None:
+        CURRENT.set(attempt)
+        try:
+            attempt.result = await self.update_async()
+        except asyncio.CancelledError as cancellation:
+            attempt.error = EffectError(f"Node {self.name!r} was cancelled.")
+            attempt.error.__cause__ = cancellation
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            attempt.error = error
+        if not attempt.over:
+            attempt.over = attempt.done = True
+            attempt.runner.agent.task_changed(attempt)
+
+    def cancel(self) -> None:
+        """End the attempt in flight. Its record stays, so that it could start again."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            del attempt.runner.tasks[self]
+            attempt.over = True
+            attempt.done = False
+            attempt.task.cancel()
+            attempt.runner.agent.task_changed(attempt)
+
+    def stop(self, new_status: Status = INVALID) -> None:
+        if self._attempt is not None:
+            self.cancel()
+        if self.runner is not None and self.index in self.runner.records:
+            self.runner.drop_record(self.index)
+        self.terminate(new_status)
+        self.status = new_status
+
+
+AsyncBehaviour = AsyncNode

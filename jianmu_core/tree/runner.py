@@ -1,0 +1,306 @@
+"""The runner ticks one tree, and knows where it is and what it holds."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from py_trees.behaviour import Behaviour
+from py_trees.composites import Parallel
+from py_trees.decorators import EternalGuard
+
+from jianmu_core.contracts.errors import ConfigError, LimitError
+from jianmu_core.contracts.messages import Message
+from jianmu_core.tree import position
+from jianmu_core.tree.agent import Owner
+from jianmu_core.tree.alone import Alone
+from jianmu_core.tree.calls import CallRecord
+from jianmu_core.tree.context import RunContext
+from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame, TaskFrame
+from jianmu_core.tree.nodes import INVALID, RUNNING, AsyncNode, Node, Status
+from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.waiting import WaitMessage
+
+MAX_TREE_DEPTH = 200
+
+Hand = tuple[Node | None, list[Message]]
+"""Messages being handled, and the node that took them. None stands for the run itself."""
+
+logger = logging.getLogger("jianmu")
+
+
+class ReactiveRunner:
+    """Ticks one tree. In a runtime, the scheduler drives it; alone, `run` and `step` do."""
+
+    __slots__ = (
+        "_leaf",
+        "agent",
+        "bounced",
+        "branched",
+        "closed",
+        "conversational",
+        "ctx",
+        "dropped_records",
+        "failed_node",
+        "hands",
+        "hosted",
+        "looks_back",
+        "nodes",
+        "own_states",
+        "progressed",
+        "records",
+        "root",
+        "state",
+        "state_changed",
+        "tasks",
+        "waits_for_mail",
+    )
+
+    agent: Owner
+
+    def __init__(
+        self, root: Behaviour, state: StateManager | None = None, ctx: RunContext | None = None
+    ) -> None:
+        self.root = root
+        self.state = state = state if state is not None else StateManager()
+        self.ctx = ctx = ctx if ctx is not None else RunContext()
+        state.runner = ctx.runner = self
+        self.agent = Alone.NOBODY
+        self.hosted = self.closed = False
+        self.hands: list[Hand] = []
+        self.tasks: dict[AsyncNode, TaskFrame] = {}
+        self.records: dict[int, CallRecord] = {}
+        self.dropped_records: tuple[int, ...] = ()
+        """Nodes whose dropped record is still in the store."""
+        self.own_states: dict[int, Any] | None = None
+        self.bounced: str | None = None
+        """Why a message that this run sent became a dead letter."""
+        self.failed_node: Behaviour | None = None
+        self.progressed = self.state_changed = False
+        self.waits_for_mail = self.conversational = self.branched = False
+        self.looks_back = False
+        """Whether a tick goes over more nodes than the one that is RUNNING."""
+        self.nodes: list[Behaviour] = []
+        self._bind(root, (), 0)
+        self._leaf = root if type(root).tick is Node.tick and not root.children else None
+
+    def _bind(self, node: Behaviour, branch: tuple[tuple[int, int], ...], depth: int) -> None:
+        if depth > MAX_TREE_DEPTH:
+            raise LimitError(f"The tree is more than {MAX_TREE_DEPTH} nodes deep.")
+        index = len(self.nodes)
+        self.nodes.append(node)
+        if Node in type(node).__mro__:
+            self._adopt(node, index, branch)  # type: ignore[arg-type]
+        if position.saves_itself(node):
+            self.own_states = {**(self.own_states or {}), index: position.own_state(node)}
+        if not node.children:
+            return
+        is_parallel = isinstance(node, Parallel)
+        self.branched = self.branched or is_parallel
+        if is_parallel or isinstance(node, EternalGuard) or not getattr(node, "memory", True):
+            self.looks_back = True
+        for number, child in enumerate(node.children):
+            self._bind(child, (*branch, (index, number)) if is_parallel else branch, depth + 1)
+
+    def _adopt(self, node: Node, index: int, branch: tuple[tuple[int, int], ...]) -> None:
+        other = node.runner
+        if other is not None and not other.closed and other.ctx.agent_id != self.ctx.agent_id:
+            raise ConfigError(
+                f"Node {node.name!r} already belongs to agent {other.ctx.agent_id!r}. "
+                "build_tree must make new nodes each time it is called."
+            )
+        node.runner, node.ctx, node.state_manager, node.index = self, self.ctx, self.state, index
+        if branch:
+            node.branch = branch
+        if node.conversational:
+            self.conversational = True
+        if WaitMessage in type(node).__mro__:
+            self.waits_for_mail = True
+
+    def tick(self, frame: Frame) -> Status:
+        """Tick once. After an exception, `failed_node` is where the next tick continues."""
+        frame.runner = self
+        node = self.root
+        if self.state.schema is not None:
+            self.state.reset_actions()
+        try:
+            if self._leaf is not None:
+                node.step(frame)  # type: ignore[attr-defined]
+                if frame.used:
+                    frame.finish()
+            else:
+                for node in self.root.tick():  # noqa: B007
+                    if frame.used:
+                        frame.finish()
+            if self.own_states is not None:
+                for index in self.own_states:
+                    node = self.nodes[index]
+                    self.own_states[index] = position.own_state(node)
+            status = self.root.status
+            if status is INVALID:
+                raise TypeError(f"Node {(self.root.tip() or node).name!r} must return a Status.")
+        except Exception as error:
+            self._continue_later(self._raiser(error) or node, frame)
+            raise
+        finally:
+            frame.runner = frame.node = None  # type: ignore[assignment]
+        if self.records:
+            for index in [each for each in self.records if self.nodes[each].status is not RUNNING]:
+                self.drop_record(index)
+        return status
+
+    def _raiser(self, error: Exception) -> Behaviour | None:
+        """Stock composites do not say which child raised, but the traceback does."""
+        raiser = None
+        for stack_frame, _ in traceback.walk_tb(error.__traceback__):
+            if stack_frame.f_code.co_name in ("tick", "step"):
+                candidate = stack_frame.f_locals.get("self")
+                if any(candidate is node for node in self.nodes):
+                    raiser = candidate
+        return raiser
+
+    def _continue_later(self, node: Behaviour, frame: Frame) -> None:
+        frame.abandon(keep_calls=frame.node is node)
+        position.point_at(node)
+        self.failed_node = node
+
+    async def step(self) -> Status:
+        """Tick once, and return the root's status."""
+        if self.hosted:
+            return await self.ctx.runtime.step_agent(self.ctx.agent_id)  # type: ignore[no-any-return]
+        return await Alone.of(self).step()
+
+    async def run(self) -> Status:
+        """Tick whenever there is reason to, until the root is no longer RUNNING."""
+        if self.hosted:
+            self.ctx.runtime.start_agent(self.ctx.agent_id)
+            return await self.agent.task  # type: ignore[attr-defined, no-any-return]
+        return await Alone.of(self).run()
+
+    def reset(self) -> None:
+        """Stop every node and task, and give the mail in hand back."""
+        self.put_back_all()
+        self.cancel_tasks()
+        if self.root.status is not INVALID:
+            try:
+                self.root.stop(INVALID)
+            except Exception:
+                logger.exception("A node of agent %r raised in terminate.", self.ctx.agent_id)
+            for node in self.nodes:
+                node.status = INVALID
+        for index in list(self.records):
+            self.drop_record(index)
+        self.bounced = self.failed_node = None
+
+    def cancel_tasks(self) -> None:
+        """End every task, and leave the position and the records as they are."""
+        for node in list(self.tasks):
+            node.cancel()
+
+    def record_of(self, node: Node) -> CallRecord:
+        """The node's record of calls, which is made if it has none."""
+        record = self.records.get(node.index)
+        if record is None:
+            record = self.records[node.index] = CallRecord()
+        return record
+
+    def drop_record(self, index: int) -> None:
+        """Forget the calls of one node."""
+        record = self.records.pop(index, None)
+        if record is None:
+            return
+        record.dropped = True
+        if record.stored:
+            self.dropped_records += (index,)
+        if record.open:
+            self.agent.forget(record)
+
+    def hand_of(self, node: Behaviour | None) -> Sequence[Message]:
+        """The messages last taken by a node that is not in another branch of a `Parallel`."""
+        if not self.branched:
+            return self.hands[-1][1] if self.hands else ()
+        hand = self.last_hand(node)
+        return () if hand is None else hand[1]
+
+    def last_hand(self, node: Behaviour | None) -> Hand | None:
+        """The hand that `hand_of` reads."""
+        branch = dict(self._branch_of(node))
+        for hand in reversed(self.hands):
+            if all(branch.get(fork, side) == side for fork, side in self._branch_of(hand[0])):
+                return hand
+        return None
+
+    def _branch_of(self, node: Behaviour | None) -> Sequence[tuple[int, int]]:
+        if node is None or isinstance(node, Node):
+            return () if node is None else node.branch
+        branch = []
+        while (parent := node.parent) is not None:
+            if isinstance(parent, Parallel):
+                branch.append((self.nodes.index(parent), parent.children.index(node)))
+            node = parent
+        return branch
+
+    def take_all(self, node: Node) -> list[int]:
+        """Put all waiting mail into a new hand, and return each `seq`."""
+        hand: list[Message] = []
+        while (message := self.agent.take()) is not None:
+            if not hand:
+                self.hands.append((node, hand))
+            hand.append(message)
+        return [message.seq for message in hand]
+
+    def release(self, holder: Node | None) -> None:
+        """What *holder* took has been handled."""
+        if messages := self.empty_hands(holder):
+            self.agent.release(messages)
+
+    def put_back(self, holder: Node | None) -> None:
+        """What *holder* took goes back to the mailbox."""
+        if messages := self.empty_hands(holder):
+            self.agent.put_back(messages)
+
+    def empty_hands(self, holder: Node | None) -> list[Message]:
+        """Remove and return what *holder* took."""
+        messages = [message for node, hand in self.hands if node is holder for message in hand]
+        self.hands = [hand for hand in self.hands if hand[0] is not holder]
+        if isinstance(holder, WaitMessage):
+            holder.hand = None
+        return messages
+
+    def release_all(self) -> None:
+        """The run has ended, so all that it took has been handled."""
+        hands, self.hands = self.hands, []
+        for holder, messages in hands:
+            if holder is not None:
+                holder.hand = None  # type: ignore[attr-defined]
+            self.agent.release(messages)
+
+    def put_back_all(self) -> None:
+        """All that the run took goes back to the mailbox."""
+        for holder in {holder for holder, _ in self.hands}:
+            self.put_back(holder)
+
+    def recheck_mail(self) -> None:
+        """A `match` may depend on state, so it sees the waiting mail again after a change."""
+        for node in self.nodes:
+            if isinstance(node, WaitMessage):
+                node.passed_over = 0
+
+    def load_position(self, saved: dict[str, Any]) -> None:
+        """Continue at a saved position, once the hands are filled."""
+        frame = MutedFrame()
+        frame.runner = self
+        token = CURRENT.set(frame)
+        try:
+            # A RUNNING node is not initialised again by a tick, yet its attributes are gone.
+            for node, letter in zip(self.nodes, saved["statuses"], strict=True):
+                if letter == "R" and not type(node).__module__.startswith("py_trees."):
+                    frame.node = node  # type: ignore[assignment]
+                    node.initialise()
+            position.load(self.nodes, saved)
+        finally:
+            CURRENT.reset(token)
+        for index in self.own_states or ():
+            self.own_states[index] = position.own_state(self.nodes[index])  # type: ignore[index]

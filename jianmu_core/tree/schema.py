@@ -1,0 +1,92 @@
+"""Typed state: a pydantic model that says what each key holds and how it is updated."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jianmu_core.contracts.errors import ConfigError, UnstorableError, unknown_name
+from jianmu_core.contracts.values import copy_value, state_value
+
+KERNEL_KEYS = frozenset({"agent_id", "role", "task", "session_id", "messages", "output"})
+
+
+class Action:
+    """Marks a field, as in `Annotated[str | None, Action]`, that each manual step returns.
+
+    The field goes back to its default before the next tick.
+    """
+
+
+class Schema:
+    """What is derived from one model class. Values are kept dumped, and typed when read."""
+
+    def __init__(self, model: Any) -> None:
+        import pydantic
+
+        if not (isinstance(model, type) and issubclass(model, pydantic.BaseModel)):
+            raise ConfigError(f"A state schema must be a pydantic model class, not {model!r}.")
+        self.model = model
+        self.fields = model.model_fields
+        self._closed = model.model_config.get("extra") == "forbid"
+        self._adapters: dict[str, pydantic.TypeAdapter[Any]] = {
+            name: pydantic.TypeAdapter(field.annotation or Any)
+            for name, field in self.fields.items()
+        }
+        self.reducers: dict[str, Callable[[Any, Any], Any]] = {}
+        self.actions: list[str] = []
+        for name, field in self.fields.items():
+            for mark in field.metadata:
+                if mark is Action or isinstance(mark, Action):
+                    self.actions.append(name)
+                elif inspect.isroutine(mark):
+                    self.reducers[name] = mark
+
+    def default(self, key: str) -> Any:
+        """The stored form of a field's default."""
+        value = self.fields[key].get_default(call_default_factory=True, validated_data={})
+        return state_value(value, f"The default of state key {key!r}")
+
+    def defaults(self) -> dict[str, Any]:
+        """The stored form of every default."""
+        optional = (key for key, field in self.fields.items() if not field.is_required())
+        return {key: self.default(key) for key in optional}
+
+    def typed(self, key: str, stored: Any) -> Any:
+        """A private copy of a stored value, as the field's type."""
+        value = copy_value(stored)
+        if key not in self.fields or key == "messages" or value is None:
+            return value
+        return self._adapters[key].validate_python(value, by_name=True)
+
+    def checked(self, key: str, value: Any, others: dict[str, Any]) -> Any:
+        """Validate *value* as an assignment to *key*, beside the *others* that state holds."""
+        if key not in self.fields:
+            if self._closed and key not in KERNEL_KEYS:
+                raise unknown_name("state key", key, self.fields)
+            return value
+        instance = self.model.model_construct()
+        checks = self.model.__pydantic_decorators__
+        if checks.model_validators or checks.field_validators:
+            # Only validators can look at other fields, and typing those costs their size.
+            known = (name for name in self.fields if name in others and name != key)
+            vars(instance).update({name: self.typed(name, others[name]) for name in known})
+        try:
+            self.model.__pydantic_validator__.validate_assignment(instance, key, value)
+        except ValueError as error:
+            raise UnstorableError(f"State key {key!r} does not fit its schema: {error}") from None
+        return getattr(instance, key)
+
+    def checked_item(self, key: str, item: Any) -> Any:
+        """Validate one item that is appended to the list at *key*."""
+        if key not in self.fields or key == "messages":
+            return self.checked(key, item, {}) if key not in self.fields else item
+        try:
+            return self._adapters[key].validate_python([item])[0]
+        except ValueError as error:
+            raise UnstorableError(f"State key {key!r} does not fit its schema: {error}") from None
+
+
+schema_of: Callable[[Any], Schema] = functools.lru_cache(maxsize=256)(Schema)

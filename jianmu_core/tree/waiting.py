@@ -1,0 +1,113 @@
+"""The nodes that wait."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from py_trees.behaviour import Behaviour
+from py_trees.composites import Parallel, Sequence
+
+from jianmu_core.contracts.errors import ConfigError
+from jianmu_core.contracts.messages import Message
+from jianmu_core.tree.agent import Match
+from jianmu_core.tree.nodes import FAILURE, INVALID, RUNNING, SUCCESS, Node, Status
+
+
+class WaitForever(Node):
+    """Always RUNNING: it keeps its agent resident, at no cost, until a preempt or a kill."""
+
+    polled = False
+
+    def update(self) -> Status:
+        return RUNNING
+
+
+class WaitMessage(Node):
+    """Takes the next message, and leaves it in `ctx.message` for the nodes after it.
+
+    With *match*, it takes only mail that the predicate accepts, and with *count* it gathers
+    several. It fails after *timeout* seconds, or when a message that this run sent directly has
+    become a dead letter.
+    """
+
+    polled = False
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        timeout: float | None = None,
+        match: Match | None = None,
+        count: int = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, **options)
+        if count < 1:
+            raise ConfigError(f"WaitMessage's count must be 1 or more, not {count}.")
+        if timeout is not None and not timeout >= 0:
+            raise ConfigError(f"WaitMessage's timeout must be 0 or more, not {timeout}.")
+        self.timeout = timeout
+        self.match = match
+        self.count = count
+        self.hand: list[Message] | None = None
+        self.passed_over = 0
+        """The `seq` up to which *match* has refused all mail during this wait."""
+
+    def update(self) -> Status:
+        runner, hand = self.runner, self.hand
+        assert runner is not None
+        if self.status is not RUNNING:
+            if hand is not None:
+                if len(hand) == self.count and self._is_rechecked():
+                    return SUCCESS
+                runner.release(self)
+                hand = None
+            self.passed_over = 0
+            if self.timeout is not None:
+                self.deadline = time.time() + self.timeout
+        while (message := runner.agent.take(self.match, self.passed_over)) is not None:
+            if hand is None:
+                hand = self.hand = [message]
+                runner.hands.append((self, hand))
+            else:
+                hand.append(message)
+            runner.progressed = True
+            if len(hand) == self.count:
+                return SUCCESS
+            self.passed_over = message.seq
+        return self._keep_waiting()
+
+    def _keep_waiting(self) -> Status:
+        runner = self.runner
+        assert runner is not None
+        if runner.bounced is not None:
+            self.feedback_message, runner.bounced = runner.bounced, None
+            return FAILURE
+        if self.deadline is not None and time.time() >= self.deadline:
+            self.feedback_message = f"no message within {self.timeout} s"
+            return FAILURE
+        if self.match is not None and runner.hosted:
+            self.passed_over = runner.agent.visible_seq  # type: ignore[attr-defined]
+        return RUNNING
+
+    def stop(self, new_status: Status = INVALID) -> None:
+        if new_status is INVALID and self.hand is not None and self.runner is not None:
+            if self.status is RUNNING:
+                # No node has seen a half-finished gather.
+                self.runner.put_back(self)
+            elif not self._is_rechecked():
+                self.runner.release(self)
+        self.terminate(new_status)
+        self.status = new_status
+
+    def _is_rechecked(self) -> bool:
+        """Whether a composite is only going over this node again while a sibling is RUNNING."""
+        child: Behaviour = self
+        only_decorated = True
+        while (parent := child.parent) is not None and parent.status is not RUNNING:
+            only_decorated = only_decorated and len(parent.children) == 1
+            child = parent
+        if isinstance(parent, Sequence):
+            return not parent.memory and parent.current_child is child
+        return isinstance(parent, Parallel) and parent.current_child is not None and only_decorated
