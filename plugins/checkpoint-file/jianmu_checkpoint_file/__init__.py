@@ -1,0 +1,5 @@
+"""Keeps Jianmu snapshots in files."""
+
+from jianmu_checkpoint_file.checkpointer import FileCheckpointer
+
+__all__ = ["FileCheckpointer"]
