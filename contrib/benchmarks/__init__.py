@@ -1,0 +1,1 @@
+"""Jianmu's benchmarks. Run `python -m contrib.benchmarks --help` in a clone."""
