@@ -118,9 +118,13 @@ class Client:
         """An agent's state."""
         return await self._read(SessionView.state, agent_id)
 
-    async def history(self, agent_id: str) -> list[Message]:
+    async def history(self, agent_id: str, last: int | None = None) -> list[Message]:
         """The mail that an agent has taken, and for a model-driven one its whole transcript."""
-        return await self._read(SessionView.history, agent_id)
+        return await self._read(SessionView.history, agent_id, last)
+
+    async def streaming(self) -> dict[str, str]:
+        """The text so far of each agent's model call in flight, a few times a second."""
+        return await self._read(SessionView.streaming) if await self.is_owned() else {}
 
     async def usage(self, agent_id: str) -> Usage:
         """What an agent and its descendants have spent."""

@@ -57,6 +57,7 @@ class SessionView:
 
             records = Migrating(Trial(records), meta["format"])
         self.records = records
+        self._session_id = session_id
 
     def _json(self, prefix: str) -> list[Any]:
         return [loads(raw) for _, raw in self.records.scan(prefix)]
@@ -94,19 +95,25 @@ class SessionView:
 
         return build()
 
-    def state(self, agent_id: str, key: str | None = None) -> dict[str, Any]:
-        """An agent's state, or with *key* only that part of it."""
+    def state(self, agent_id: str) -> dict[str, Any]:
+        """An agent's state."""
         profile = self._record(layout.PROFILES, agent_id)
-        values = StateValues(
-            {"agent_id": agent_id, "role": profile["role"], "task": profile["task"]}
-        )
-        prefix = f"{layout.data_prefix(agent_id)}state/" + (f"{key_part(key)}/" if key else "")
-        values.load(self.records.scan(prefix))
+        seeded = {"agent_id": agent_id, "role": profile["role"], "task": profile["task"]}
+        values = StateValues({**seeded, "session_id": self._session_id})
+        values.load(self.records.scan(f"{layout.data_prefix(agent_id)}state/"))
         return values.values
 
-    def history(self, agent_id: str) -> list[Any]:
-        """An agent's `state["messages"]`."""
-        return list(self.state(agent_id, HISTORY).get(HISTORY, ()))
+    def history(self, agent_id: str, last: int | None) -> list[Any]:
+        """An agent's `state["messages"]`, or its *last* items."""
+        self._record(layout.PROFILES, agent_id)
+        prefix = f"{layout.data_prefix(agent_id)}state/{HISTORY}/"
+        values = StateValues({})
+        values.load(reversed(self.records.scan(prefix, limit=last, reverse=True)))
+        return list(values.values.get(HISTORY, ()))[-(last or 0) :]
+
+    def streaming(self) -> dict[str, str]:
+        """The text so far of the model calls in flight, by agent."""
+        return read_rows(self.records.scan("streaming/"))
 
     def queued(self, names: tuple[str, ...], argument: str) -> set[str]:
         """One argument of each command of these names that no owner has applied yet."""

@@ -205,6 +205,11 @@ class AgentTeam:
             session, jobs.start(session, role, task, agent_id=agent_id, **options)
         )
 
+    async def wait(self, agent_id: str) -> RunResult:
+        """Wait for an agent that exists, as `run` does."""
+        session = await self._session("wait")
+        return await jobs.wait(session, jobs.attach(session, agent_id))
+
     def run_sync(
         self,
         role: str | AgentRole,

@@ -17,7 +17,16 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from jianmu_core.contracts.errors import ConfigError, UnstorableError, unknown_name
+from jianmu_core.contracts.errors import (
+    ConfigError,
+    HaltError,
+    JianmuError,
+    PluginError,
+    StalledError,
+    StoreError,
+    UnstorableError,
+    unknown_name,
+)
 from jianmu_core.contracts.stores import MessageStore
 from jianmu_core.contracts.values import json_value
 from jianmu_core.plugins import open_store
@@ -40,6 +49,15 @@ class Exit(enum.IntEnum):
     """The job is intact, and waits for a decision, a fix or a message."""
     STORE = 4
     """The store is unreachable, damaged, or the session is open elsewhere."""
+
+
+def exit_code_of(error: JianmuError) -> Exit:
+    """The exit code for an error."""
+    if isinstance(error, StoreError):
+        return Exit.STORE
+    if isinstance(error, HaltError | StalledError):
+        return Exit.WAITING
+    return Exit.MISTAKE if isinstance(error, ConfigError | PluginError) else Exit.FAILED
 
 
 ProjectArgument = Annotated[Path, typer.Argument(help="The project's folder, or its YAML file.")]
@@ -99,6 +117,11 @@ def load_project(path: Path, model: str | None = None) -> Project:
     return Project.load(path, model)
 
 
+def default_store_file(project: Project) -> Path:
+    """Where a project's sessions are kept when no store is named."""
+    return project.dir / ".jianmu" / "sessions.db"
+
+
 def store_url(project: Path, given: str | None, create: bool = False) -> str:
     """The store that was given, or the project's own, or the file under its `.jianmu/`."""
     if given:
@@ -106,8 +129,9 @@ def store_url(project: Path, given: str | None, create: bool = False) -> str:
     loaded = load_project(project)
     if loaded.store_url is not None:
         return loaded.store_url
-    folder = loaded.dir / ".jianmu"
-    if not (folder / "sessions.db").exists():
+    file = default_store_file(loaded)
+    folder = file.parent
+    if not file.exists():
         if not create:
             raise ConfigError(
                 f"The project in {loaded.dir} has no sessions. `jianmu run` starts one."
@@ -117,7 +141,7 @@ def store_url(project: Path, given: str | None, create: bool = False) -> str:
             (folder / ".gitignore").write_text("*\n")
         except OSError as error:
             raise ConfigError(f"{folder} cannot be made: {error.strerror}. Pass --store.") from None
-    return f"sqlite:///{folder / 'sessions.db'}"
+    return f"sqlite:///{file}"
 
 
 @contextlib.contextmanager
@@ -138,7 +162,7 @@ def existing_session(store: MessageStore, name: str | None) -> str:
 
 
 def command_line(*words: object, store: str | None = None) -> str:
-    """A command to suggest, quoted for a shell. A store URL that may hold a password is left out."""
+    """A command to suggest, quoted for a shell. A URL that may hold a password is left out."""
     parts = ["jianmu", *(shlex.quote(str(word)) for word in words)]
     if store and store != os.environ.get("JIANMU_STORE"):
         parts += ["--store", shlex.quote(store) if store.startswith("sqlite:") else "URL"]

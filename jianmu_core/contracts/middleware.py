@@ -52,6 +52,9 @@ class Middleware:
     allows_streaming: bool = True
     """Deltas reach subscribers before `on_model_call` has the response. False turns them off."""
 
+    read_only: bool = False
+    """It changes no model response, so streamed text may be stored for operators to watch."""
+
     def on_spawn(self, profile: AgentProfile) -> AgentProfile:
         """Return the profile to store. Only its task and metadata may change."""
         return profile

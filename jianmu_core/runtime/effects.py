@@ -245,13 +245,19 @@ class Effects:
 
 
 def _started(call: Call, arguments: Any) -> dict[str, Any]:
-    return {"name": call.target, "call_id": call.label or call.token, "arguments": arguments}
+    return {
+        "name": call.target,
+        "kind": call.kind,
+        "call_id": call.label or call.token,
+        "arguments": arguments,
+    }
 
 
 def _finished(call: Call, value: Any, duration: float) -> dict[str, Any]:
     failed = type(value) is Failure
     return {
         "name": call.target,
+        "kind": call.kind,
         "call_id": call.label or call.token,
         "result": None if failed else _shown(value),
         "error": value.text if failed else None,

@@ -55,6 +55,8 @@ class Extensions:
         middleware = [*plugins.collect("jianmu_middleware", runtime=runtime), *options.middleware]
         self._middleware = sorted(middleware, key=lambda each: getattr(each, "order", 0))
         self.may_stream = all(getattr(each, "allows_streaming", True) for each in middleware)
+        screens = (method.__self__ for method in self.overriding("on_model_call"))  # type: ignore[attr-defined]
+        self.may_store_streams = all(getattr(each, "read_only", False) for each in screens)
         self.prompt_runtime = options.prompt_runtime or plugins.first(
             "jianmu_prompt_runtime", runtime=runtime
         )

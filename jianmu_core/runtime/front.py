@@ -138,6 +138,10 @@ class AgentRuntime(RuntimeBase):
         """The profile of every agent that has not been killed, oldest first."""
         return self._session(reading=True).directory.profiles()
 
+    def exists(self, agent_id: str) -> bool:
+        """Whether there is such an agent. One that was killed no longer exists."""
+        return self._session(reading=True).directory.find(agent_id) is not None
+
     def is_alive(self, agent_id: str) -> bool:
         """Whether the agent exists, and has neither finished nor failed."""
         host = self._session(reading=True).directory.find(agent_id)

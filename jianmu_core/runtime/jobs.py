@@ -27,8 +27,12 @@ class RunResult:
 
 def start(session: Session, role: Any, task: Any, **options: Any) -> Job:
     """Spawn or attach, and note the job in the same step."""
-    host = session.directory.get(session.lifecycle.spawn(None, role, task, **options))
-    job = session.watch.open_job(host)
+    return attach(session, session.lifecycle.spawn(None, role, task, **options))
+
+
+def attach(session: Session, agent_id: str) -> Job:
+    """Follow an agent that exists."""
+    job = session.watch.open_job(session.directory.get(agent_id))
     # Running a job again is how a caller says that what held it has been fixed.
     for held in list(session.watch.held):
         if held.ended is AgentStatus.HELD and held.frozen is None:

@@ -13,6 +13,7 @@ from jianmu_core.contracts.middleware import CallOrigin, ModelInvocation
 from jianmu_core.contracts.models import ModelClient, ModelDelta, ModelRequest, ModelResponse, Usage
 from jianmu_core.contracts.values import state_value
 from jianmu_core.runtime.effects import through
+from jianmu_core.runtime.eventlog import LOGGED_TEXT
 from jianmu_core.runtime.events import event_of
 from jianmu_core.tree.calls import STARTED, Call
 from jianmu_core.tree.frame import TaskFrame
@@ -20,6 +21,8 @@ from jianmu_core.tree.frame import TaskFrame
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
     from jianmu_core.runtime.session import Session
+
+_STORE_STREAM_EVERY = 0.25
 
 
 def call_model(
@@ -87,31 +90,62 @@ async def _pay_for(
     return response
 
 
+class _Stream:
+    """Shows streamed text to subscribers at once, and to other processes a few times a second."""
+
+    def __init__(self, session: Session, host: Host) -> None:
+        self._session, self._host = session, host
+        self._text = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, text: str) -> None:
+        self._text = (self._text + text)[-LOGGED_TEXT:]
+        self._show("model_delta", {"text": text})
+        if self._timer is None and self._session.extensions.may_store_streams:
+            self._timer = asyncio.get_running_loop().call_later(_STORE_STREAM_EVERY, self._store)
+
+    def reset(self) -> None:
+        if self._text:
+            self._show("model_reset", None)
+        self.end()
+
+    def end(self) -> None:
+        self._text = ""
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._session.stopped is None:
+            self._session.tables.streaming.pop(self._host.id)
+
+    def _store(self) -> None:
+        self._timer = None
+        self._session.tables.streaming.put(self._host.id, self._text)
+
+    def _show(self, event_type: str, detail: dict[str, str] | None) -> None:
+        session, host = self._session, self._host
+        if session.bus.subscribers:
+            note = (event_type, host.id, time.time(), host.request_id, host.run, detail)
+            session.bus.broadcast(event_of(note, session.id))
+
+
 async def _streamed(
     session: Session, host: Host, client: Any, request: ModelRequest
 ) -> ModelResponse:
-    def show(event_type: str, detail: dict[str, str] | None) -> None:
-        note = (event_type, host.id, time.time(), host.request_id, host.run, detail)
-        if session.bus.subscribers:
-            session.bus.broadcast(event_of(note, session.id))
-
-    response = None
-    shown = False
+    stream, response = _Stream(session, host), None
     try:
         async with contextlib.aclosing(client.stream(request)) as items:
             async for item in items:
                 if not isinstance(item, ModelDelta):
                     response = _checked(item)
                     continue
-                if item.reset and shown:
-                    show("model_reset", None)
-                    shown = False
+                if item.reset:
+                    stream.reset()
                 if item.text:
-                    show("model_delta", {"text": item.text})
-                    shown = True
+                    stream.add(item.text)
     finally:
-        if response is None and shown:
-            show("model_reset", None)
+        if response is None:
+            stream.reset()
+        stream.end()
     if response is None:
         raise ModelError("The model's stream ended without a response.")
     return response

@@ -95,6 +95,8 @@ class Session:
     def load(self) -> None:
         """Pick up the work that was left. Nothing runs until there is an event loop."""
         self.directory.load_active()
+        for agent_id in list(self.tables.streaming.rows):
+            self.tables.streaming.pop(agent_id)
         for agent_id in list(self.tables.jobs.rows):
             if (host := self.directory.find(agent_id)) is not None:
                 self.watch.open_job(host)

@@ -24,7 +24,7 @@ SNAPSHOT_VERSION = 1
 """The version of the document's outline. `format` in it is the version of its records."""
 
 # Other processes' commands belong to the place where the session lives, not to its content.
-_NOT_EXPORTED = (COMMAND_PREFIX, "accepted/", "result/")
+_NOT_EXPORTED = (COMMAND_PREFIX, "accepted/", "result/", "streaming/")
 _SEEDED = ("agent_id", "role", "task")
 
 

@@ -121,7 +121,8 @@ class Supervisor:
         host.restarts += 1
         host.retry_at = time.time() + delay
         self._session.scheduler.set_timer(host, host.retry_at)
-        detail = {"delay": delay, "restart_count": host.restarts}
+        cause = host.error.text if host.error else None
+        detail = {"delay": delay, "restart_count": host.restarts, "error": cause}
         self._journal.emit("agent_restart_scheduled", host, detail)
         host.refresh_gate()
 

@@ -32,7 +32,9 @@ _PAUSE_FOR_EACH = 5e-6
 _CALM_TRIPS = 4
 _AGENTS_EXPLAINED = 200
 
-logger = logging.getLogger("jianmu")
+WAITING_LOGGER = "jianmu.waiting"
+
+logger = logging.getLogger(WAITING_LOGGER)
 
 
 @dataclass(slots=True)

@@ -1,0 +1,251 @@
+"""`jianmu run`, `resume` and `ask`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jianmu_core.cli import kit
+from jianmu_core.cli.deciding import decide_approvals
+from jianmu_core.cli.progress import Progress
+from jianmu_core.client import connect
+from jianmu_core.contracts.errors import ConfigError, JianmuError, unknown_name
+from jianmu_core.contracts.stores import MessageStore
+from jianmu_core.runtime.watch import WAITING_LOGGER
+from jianmu_core.team import AgentTeam
+
+if TYPE_CHECKING:
+    from jianmu_core.config import Project
+
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Work = Callable[[AgentTeam], Awaitable[tuple[str, Any]]]
+"""Gives the id of the agent that was awaited, and its output."""
+
+
+@dataclass
+class _Invocation:
+    """What the person typed, from which follow-up commands are suggested."""
+
+    path: Path
+    store: str | None
+    model: str | None
+    as_json: bool
+    quiet: bool
+    session: str = ""
+
+    def suggest(self, *words: str) -> str:
+        where = ["--session", self.session]
+        if words[0] == "resume":
+            where = [str(self.path), *where, *(["--model", self.model] if self.model else [])]
+        elif self.path != Path():
+            where += ["--project", str(self.path)]
+        return kit.command_line(*words, *where, store=self.store)
+
+
+def run(
+    project: kit.ProjectArgument = Path(),
+    task: Annotated[str | None, typer.Argument(help="The task of the entry role.")] = None,
+    session: Annotated[
+        str | None, typer.Option(help="A session to use. By default, a new one.")
+    ] = None,
+    store: kit.StoreOption = None,
+    model: kit.ModelOption = None,
+    role: Annotated[str | None, typer.Option(help="A role to start in place of the entry.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Leave the job to a worker.")] = False,
+    as_json: kit.JsonOption = False,
+    quiet: Quiet = False,
+) -> None:
+    """Start a project's entry role on a task, and print its output."""
+    loaded = kit.load_project(project, model)
+    options = loaded.options()
+    entry = _entry(loaded, role, options["roles"])
+    name = session or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    call = _Invocation(project, store, model, as_json, quiet, name)
+
+    async def work(team: AgentTeam) -> tuple[str, Any]:
+        return entry, (await team.run(entry, task, agent_id=entry)).output
+
+    with kit.opened_store(project, store, create=True) as opened:
+        if detach:
+            _detach(opened, call, entry, task)
+        else:
+            _attend(loaded, options, opened, call, work)
+
+
+def resume(
+    project: kit.ProjectArgument = Path(),
+    session: Annotated[
+        str | None, typer.Option(help="By default, the latest unfinished one.")
+    ] = None,
+    store: kit.StoreOption = None,
+    model: kit.ModelOption = None,
+    as_json: kit.JsonOption = False,
+    quiet: Quiet = False,
+) -> None:
+    """Continue a session from where it stopped."""
+    loaded = kit.load_project(project, model)
+    options = loaded.options()
+
+    async def work(team: AgentTeam) -> tuple[str, Any]:
+        agent_ids = await team.unfinished() or [_first_agent(team)]
+        results = await asyncio.gather(*map(team.wait, agent_ids))
+        return agent_ids[0], results[0].output
+
+    with kit.opened_store(project, store) as opened:
+        name = (
+            kit.existing_session(opened, session) if session else asyncio.run(_unfinished(opened))
+        )
+        _attend(
+            loaded, options, opened, _Invocation(project, store, model, as_json, quiet, name), work
+        )
+
+
+def ask(
+    words: Annotated[list[str], typer.Argument(metavar="[PROJECT] QUESTION", help="What to ask.")],
+    project: kit.ProjectOption = Path(),
+    to: Annotated[str | None, typer.Option(help="The agent to ask. By default, the first.")] = None,
+    session: Annotated[str | None, typer.Option(help="By default, the latest one.")] = None,
+    store: kit.StoreOption = None,
+    model: kit.ModelOption = None,
+    as_json: kit.JsonOption = False,
+    quiet: Quiet = False,
+) -> None:
+    """Put a follow-up question to an existing session, and print the reply."""
+    if len(words) > 2:
+        raise ConfigError("Put the question in quotes: jianmu ask [PROJECT] 'the question'.")
+    project, question = Path(words[0]) if len(words) == 2 else project, words[-1]
+    loaded = kit.load_project(project, model)
+
+    async def work(team: AgentTeam) -> tuple[str, Any]:
+        agent_id = to or _first_agent(team)
+        return agent_id, (await team.ask(question, to_agent_id=agent_id)).content
+
+    with kit.opened_store(project, store) as opened:
+        call = _Invocation(
+            project, store, model, as_json, quiet, kit.existing_session(opened, session)
+        )
+        if opened.is_owned(call.session):
+            kit.run_until_signal(_ask_owner(opened, call, question, to))
+        else:
+            _attend(loaded, loaded.options(), opened, call, work)
+
+
+def _entry(project: Project, chosen: str | None, roles: dict[str, Any]) -> str:
+    if chosen is not None and chosen not in roles:
+        raise unknown_name("role", chosen, roles)
+    entry = chosen or project.config.entry or (next(iter(roles)) if len(roles) == 1 else None)
+    if entry is None:
+        raise ConfigError(
+            f"Set `entry` in jianmu.yaml, or pass --role. Roles: {', '.join(roles) or 'none'}."
+        )
+    return entry
+
+
+def _first_agent(team: AgentTeam) -> str:
+    profiles = team.runtime.list_agents()
+    if not profiles:
+        raise ConfigError(f"Session {team.session_id!r} has no agents.")
+    return profiles[0].id
+
+
+async def _unfinished(store: MessageStore) -> str:
+    with_work = set(store.sessions_with_work(1000))
+    for info in store.sessions():
+        client = connect(store, info.id)
+        pending = info.id in with_work or info.wake_at is not None
+        if not info.owned and (pending or await client.unfinished() or await client.approvals()):
+            return info.id
+    raise ConfigError("No stopped session has unfinished work. `jianmu sessions` lists them all.")
+
+
+def _detach(store: MessageStore, call: _Invocation, entry: str, task: str | None) -> None:
+    if call.model is not None:
+        raise ConfigError(
+            "--model has no effect with --detach: the worker's project names the model."
+        )
+    asyncio.run(connect(store, call.session).start(entry, task, agent_id=entry))
+    if call.as_json:
+        kit.print_json(
+            {"session": call.session, "agent_id": entry, "status": "queued", "output": None}
+        )
+    else:
+        print(kit.safe(call.session))
+        kit.say(f"Queued for a worker. To watch: {call.suggest('log', '--follow')}")
+
+
+async def _ask_owner(store: MessageStore, call: _Invocation, question: str, to: str | None) -> None:
+    client = connect(store, call.session)
+    agent_id = to or next((profile.id for profile in await client.list_agents()), "")
+    reply = await client.ask(question, to_agent_id=agent_id)
+    _print_output(call, agent_id, reply.content, await client.usage(agent_id))
+
+
+def _attend(
+    project: Project, options: dict[str, Any], store: MessageStore, call: _Invocation, work: Work
+) -> None:
+    """Open the session, do *work* in view of the person, and report how it ended."""
+    # An approval gets a prompt here and a hold ends the command, so neither needs a log line.
+    logging.getLogger("jianmu").addFilter(lambda record: "is held" not in str(record.msg))
+    logging.getLogger(WAITING_LOGGER).addFilter(
+        lambda record: "approval" not in record.getMessage()
+    )
+    progress = Progress()
+
+    async def attended() -> None:
+        with project.at():
+            team = AgentTeam(**{**options, "store": store, "session_id": call.session})
+        async with contextlib.AsyncExitStack() as stack:
+            if not call.quiet:
+                kit.say(f"Session {call.session}")
+                await stack.enter_async_context(progress.following(team.runtime))
+            await stack.enter_async_context(team)
+            deciding = asyncio.create_task(decide_approvals(team.runtime, progress, call.suggest))
+            stack.callback(deciding.cancel)
+            agent_id, output = await work(team)
+            usage = await team.usage(agent_id) if team.runtime.exists(agent_id) else None
+        if not call.quiet:
+            kit.say(f"Done: {progress.summary()}")
+        _print_output(call, agent_id, output, usage)
+
+    try:
+        kit.run_until_signal(attended())
+    except kit.Interrupted:
+        _print_ending(call, "interrupted", None)
+        kit.say(f"\nStopped. Nothing is lost. To continue: {call.suggest('resume')}")
+        raise
+    except JianmuError as error:
+        code = kit.exit_code_of(error)
+        _print_ending(call, "waiting" if code is kit.Exit.WAITING else "failed", str(error))
+        if code is not kit.Exit.WAITING:
+            raise
+        kit.say(
+            f"Error: {error}\nNothing is lost. Once that is dealt with: {call.suggest('resume')}"
+        )
+        raise typer.Exit(code) from None
+
+
+def _print_ending(call: _Invocation, status: str, error: str | None) -> None:
+    if call.as_json:
+        kit.print_json({"session": call.session, "status": status, "output": None, "error": error})
+
+
+def _print_output(call: _Invocation, agent_id: str, output: Any, usage: Any) -> None:
+    if call.as_json:
+        ending = {"session": call.session, "status": "done", "agent_id": agent_id}
+        kit.print_json({**ending, "output": output, "usage": usage})
+    elif isinstance(output, dict | list):
+        import yaml
+
+        text = yaml.safe_dump(kit.plain(output), allow_unicode=True, sort_keys=False, width=200)
+        print(kit.safe(text), end="")
+    elif output is not None:
+        print(kit.safe(output))
