@@ -19,12 +19,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 PAYLOAD = "x" * 100
 SUBSCRIBERS = 100
 PAIRS = 50
+
+POSTGRES = "BENCH_POSTGRES"
+MODEL_SERVER = "BENCH_MODEL_SERVER"
 
 _WARM_UP_SIZE = 2
 _HEARTBEAT = 0.001
@@ -35,6 +39,14 @@ Workload = Callable[[int, "Meter"], Any]
 
 class WorkNotDoneError(Exception):
     """A workload's result is wrong, so its time means nothing."""
+
+
+@dataclass
+class Tally:
+    """Counts work outside the agents, so that counting costs every side the same."""
+
+    count: int = 0
+    limit: float = float("inf")
 
 
 def expect(what: str, found: object, wanted: object) -> None:

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
-from contrib.benchmarks.harness import expect
+from contrib.benchmarks.harness import PAYLOAD, expect
 
 CROWD_STEPS = 5
 CROWD_LATENCY = 0.05
+SDK_STEPS = 20
 
 _STEPS_TIMED = 1000
 
@@ -43,13 +44,20 @@ class Script:
             await asyncio.sleep(self.latency)
         return {"a": last, "b": 1} if last < self.steps else None
 
-    def check(self, answers: Sequence[object], remote: bool = False) -> int:
-        """Check that every run did every step, and return the number of steps.
-
-        A *remote* model has a script of its own, so its calls are not counted here.
-        """
+    def check(self, answers: Sequence[object]) -> int:
+        """Check that every run did every step, and return the number of steps."""
         expect("answers", set(answers), {self.answer})
         expect("tool calls", self.tool_calls, len(answers) * self.steps)
-        if not remote:
-            expect("model calls", self.model_calls, len(answers) * (self.steps + 1))
+        expect("model calls", self.model_calls, len(answers) * (self.steps + 1))
         return self.tool_calls
+
+    def check_remote(self, answer: object, history: int) -> int:
+        """`check`, for one run against the server, which counts the history that reached it."""
+        expect("answer", answer, f"{self.answer} after {history}")
+        expect("tool calls", self.tool_calls, self.steps)
+        return self.tool_calls
+
+
+def conversation(length: int) -> list[tuple[str, str]]:
+    """An earlier conversation, as roles and texts."""
+    return [(("user", "assistant")[turn % 2], f"{turn} {PAYLOAD}") for turn in range(length)]

@@ -3,8 +3,8 @@
 from collections import Counter
 from functools import partial
 
-from contrib.benchmarks.harness import PAYLOAD, Meter, Workload, expect
-from contrib.benchmarks.ours.parts import Count, Handler, Rally, Tally, echo, sqlite_team
+from contrib.benchmarks.harness import PAYLOAD, Meter, Tally, Workload, expect
+from contrib.benchmarks.ours.parts import Count, Handler, Rally, echo, sqlite_team
 from jianmu_core import AgentEvent, AgentTeam
 
 _ROUNDS = 3

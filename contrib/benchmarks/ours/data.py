@@ -7,8 +7,8 @@ from typing import Any
 from py_trees.behaviour import Behaviour
 from py_trees.composites import Sequence
 
-from contrib.benchmarks.harness import PAYLOAD, Meter, Workload, expect
-from contrib.benchmarks.ours.parts import Count, Tally, content, echo, sqlite_team
+from contrib.benchmarks.harness import PAYLOAD, Meter, Tally, Workload, expect
+from contrib.benchmarks.ours.parts import Count, content, echo, sqlite_team
 from jianmu_core import (
     AgentProfile,
     AgentTeam,

@@ -6,15 +6,17 @@ from functools import partial
 from contrib.benchmarks.harness import (
     PAIRS,
     PAYLOAD,
+    POSTGRES,
     SUBSCRIBERS,
     Meter,
+    Tally,
     Workload,
     expect,
     scratch_file,
     service,
     start_up,
 )
-from contrib.benchmarks.ours.parts import Count, Handler, Rally, Tally, echo
+from contrib.benchmarks.ours.parts import Count, Handler, Rally, echo
 from jianmu_core import AgentProfile, AgentTeam, RunContext, SendMessage, StateManager, role
 
 FIRST_AGENT = """
@@ -102,7 +104,7 @@ async def sqlite_hop(n: int, meter: Meter, pairs: int = 1) -> int:
 
 
 async def postgres_hop(n: int, meter: Meter, pairs: int = 1) -> int:
-    return await durable_rally(service("BENCH_POSTGRES"), n, meter, pairs)
+    return await durable_rally(service(POSTGRES), n, meter, pairs)
 
 
 WORKLOADS: dict[str, Workload] = {

@@ -8,7 +8,7 @@ from typing import Any
 from py_trees.behaviour import Behaviour
 from py_trees.composites import Sequence
 
-from contrib.benchmarks.harness import PAYLOAD, expect, scratch_file
+from contrib.benchmarks.harness import PAYLOAD, Tally, expect, scratch_file
 from jianmu_core import (
     AgentProfile,
     AgentTeam,
@@ -20,14 +20,6 @@ from jianmu_core import (
     WaitMessage,
     role,
 )
-
-
-@dataclass
-class Tally:
-    """Counts work from outside the agents, as the peers' programs do."""
-
-    count: int = 0
-    limit: float = float("inf")
 
 
 class Count(Node):

@@ -9,8 +9,8 @@ from py_trees.behaviour import Behaviour
 from py_trees.common import ParallelPolicy
 from py_trees.composites import Parallel, Sequence
 
-from contrib.benchmarks.harness import PAYLOAD, Meter, Workload, expect
-from contrib.benchmarks.ours.parts import Count, Handler, Tally, echo, sqlite_team
+from contrib.benchmarks.harness import PAYLOAD, Meter, Tally, Workload, expect
+from contrib.benchmarks.ours.parts import Count, Handler, echo, sqlite_team
 from jianmu_core import AgentProfile, AgentTeam, AsyncNode, RunContext, StateManager, Status, role
 
 _BROADCASTS = 5
