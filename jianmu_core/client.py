@@ -140,7 +140,11 @@ class Client:
 
     async def explain(self) -> Explanation:
         """Say who waits at which node for what."""
-        return await self._read(SessionView.explain)
+        return await self._read(SessionView.explain, await self.is_owned())
+
+    async def queued(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and arguments of each command that no owner has applied, oldest first."""
+        return await self._read(SessionView.queued)
 
     async def unfinished(self) -> list[str]:
         """The agents that `run` or `start` began, and whose work goes on."""
@@ -364,6 +368,5 @@ class Client:
 
     async def redeliver(self, letter_id: str, to_agent_id: str | None = None) -> None:
         """Deliver a dead letter again, to its recipient or to another agent."""
-        if letter_id not in (letters := await self._read(SessionView.dead_letters)):
-            raise unknown_name("dead letter", letter_id, letters)
+        await self._read(SessionView.check_redelivery, letter_id, to_agent_id)
         await self._command("redeliver", letter_id=letter_id, to_agent_id=to_agent_id)

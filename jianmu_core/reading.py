@@ -7,17 +7,19 @@ from typing import Any
 
 from jianmu_core.contracts.codec import from_json, key_part, loads
 from jianmu_core.contracts.errors import unknown_name
-from jianmu_core.contracts.messages import DeadLetter
+from jianmu_core.contracts.messages import USER, DeadLetter
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, AgentStatus
 from jianmu_core.contracts.stores import COMMAND_PREFIX, Readable
 from jianmu_core.contracts.tools import Approval
 from jianmu_core.runtime import layout, saving
+from jianmu_core.runtime.dead_letters import check_redeliverable
 from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.tables import APPROVAL_FORMS, DEAD_LETTER_FORMS, read_rows
 from jianmu_core.tree.position import STATUS_OF_LETTER
 from jianmu_core.tree.values import HISTORY, StateValues
 
+_CREATIONS = ("spawn", "start", "run")
 _DECISIONS = ("approve", "deny", "resolve")
 
 
@@ -115,26 +117,28 @@ class SessionView:
         """The text so far of the model calls in flight, by agent."""
         return read_rows(self.records.scan("streaming/"))
 
-    def queued(self, names: tuple[str, ...], argument: str) -> set[str]:
-        """One argument of each command of these names that no owner has applied yet."""
-        commands = self._json(COMMAND_PREFIX)
-        return {from_json(arguments)[argument] for name, arguments in commands if name in names}
+    def queued(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and arguments of each command that no owner has applied, oldest first."""
+        return [(name, from_json(arguments)) for name, arguments in self._json(COMMAND_PREFIX)]
+
+    def _queued(self, names: tuple[str, ...], argument: str) -> set[str]:
+        return {arguments[argument] for name, arguments in self.queued() if name in names}
 
     def approvals(self) -> dict[str, Approval]:
         """The undecided calls by id, oldest first."""
-        decided = self.queued(_DECISIONS, "approval_id")
+        decided = self._queued(_DECISIONS, "approval_id")
         rows = read_rows(self.records.scan("approval/"), APPROVAL_FORMS)
         return {name: row for name, row in rows.items() if name not in decided}
 
     def dead_letters(self) -> dict[str, DeadLetter]:
         """The dead letters by id, oldest first."""
-        redelivered = self.queued(("redeliver",), "letter_id")
+        redelivered = self._queued(("redeliver",), "letter_id")
         rows = read_rows(self.records.scan("dead/"), DEAD_LETTER_FORMS)
         return {name: row for name, row in rows.items() if name not in redelivered}
 
-    def explain(self) -> Explanation:
+    def explain(self, owned: bool) -> Explanation:
         """Who waits at which node for what."""
-        return Explanation.of(self._json(layout.AGENTS), self.approvals())
+        return Explanation.of(self._json(layout.AGENTS), self.approvals(), owned)
 
     def unfinished(self) -> list[str]:
         """The agents that `run` started, and whose work goes on."""
@@ -145,9 +149,17 @@ class SessionView:
         raw = self.records.get(f"{table}/{key_part(name)}")
         return None if raw is None else loads(raw)[2]
 
+    def check_redelivery(self, letter_id: str, to_agent_id: str | None) -> None:
+        """Refuse now a redelivery that the next owner would refuse with nobody to tell."""
+        if letter_id not in (letters := self.dead_letters()):
+            raise unknown_name("dead letter", letter_id, letters)
+        target = to_agent_id or letters[letter_id].agent_id
+        if target != USER and target not in self._queued(("preempt", *_CREATIONS), "agent_id"):
+            check_redeliverable(target, self.agent(target).status)
+
     def check_recipient(self, agent_id: str) -> None:
         """Refuse an id that no agent has, had or is about to have."""
-        expected = self.queued(("spawn", "start", "run"), "agent_id")
+        expected = self._queued(_CREATIONS, "agent_id")
         if agent_id not in expected and self.records.get("killed/" + key_part(agent_id)) is None:
             self._record(layout.PROFILES, agent_id)
 

@@ -51,3 +51,11 @@ async def open_team(store):
     yield open_one
     for team in teams:
         await team.close()
+
+
+@pytest.fixture
+def crashable(store):
+    """The test's store, with a `crash()` that ends its current owner."""
+    from tests.support.trees import Interposed
+
+    return Interposed(store)

@@ -55,6 +55,13 @@ class Middleware:
     read_only: bool = False
     """It changes no model response, so streamed text may be stored for operators to watch."""
 
+    def on_request(self, request_id: str) -> str:
+        """Return the id of a new outside request, perhaps with a suffix, such as a trace's context.
+
+        It is called in the caller's context, and the id is stored with all that the request causes.
+        """
+        return request_id
+
     def on_spawn(self, profile: AgentProfile) -> AgentProfile:
         """Return the profile to store. Only its task and metadata may change."""
         return profile

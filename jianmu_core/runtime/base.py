@@ -161,7 +161,9 @@ class RuntimeBase:
         self._try_out(records)
         await session.close("A snapshot has replaced the session.", release=False)
         try:
-            outcome = session.owned.commit(snapshots.replacing(session.owned, records))
+            outcome = session.owned.commit(
+                snapshots.replacing(self.store.reader(self.session_id), records)
+            )
             if outcome is not None:
                 await outcome
         finally:

@@ -30,7 +30,7 @@ class Commands:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._taken: set[str] = set()
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self.unfinished: dict[str, asyncio.Task[None]] = {}
 
     def listen(self, loop: asyncio.AbstractEventLoop) -> None:
         """Apply what is queued now, and from now on whatever arrives."""
@@ -65,7 +65,7 @@ class Commands:
 
     def stop(self) -> None:
         """Leave unfinished commands to the next owner."""
-        for task in self._tasks.values():
+        for task in self.unfinished.values():
             task.cancel()
 
     def _apply(self, command_id: str, command: list[Any]) -> None:
@@ -104,8 +104,8 @@ class Commands:
         }
 
     def _start(self, command_id: str, command: list[Any]) -> None:
-        if command_id not in self._tasks:
-            self._tasks[command_id] = asyncio.create_task(self._carry_out(command_id, *command))
+        if command_id not in self.unfinished:
+            self.unfinished[command_id] = asyncio.create_task(self._carry_out(command_id, *command))
 
     async def _carry_out(self, command_id: str, name: str, arguments: Any) -> None:
         session = self._session
@@ -116,7 +116,7 @@ class Commands:
         if session.stopped is None:
             session.tables.accepted.pop(command_id)
             session.tables.results.put(command_id, result)
-            del self._tasks[command_id]
+            del self.unfinished[command_id]
 
 
 async def _send(session: Session, content: Any, route: Any, metadata: Any, dedupe_key: str) -> int:

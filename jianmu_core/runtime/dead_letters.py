@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jianmu_core.contracts.errors import ConfigError, unknown_name
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.messages import RUNTIME, USER, DeadLetter, Message
+from jianmu_core.contracts.profiles import AgentStatus
 from jianmu_core.runtime.events import detail_of
 
 if TYPE_CHECKING:
@@ -70,11 +71,8 @@ class DeadLetters:
         if letter is None:
             raise unknown_name("dead letter", letter_id, self._table.rows)
         target = to_agent_id or letter.agent_id
-        if target != USER and not (host := session.directory.get(target)).takes_mail:
-            raise ConfigError(
-                f"Agent {target!r} has {host.ended}. Start it again with preempt_agent, or "
-                "redeliver to another agent with to_agent_id."
-            )
+        if target != USER:
+            check_redeliverable(target, session.directory.get(target).status)
         # Its asker has had an error, so it is now ordinary mail, and any answer will be too.
         metadata = {**letter.message.metadata}
         metadata.pop("wake_agent_ids", None)
@@ -84,6 +82,15 @@ class DeadLetters:
         self._table.pop(letter_id)
         session.router.post(None, message)
         return message.seq
+
+
+def check_redeliverable(agent_id: str, status: AgentStatus) -> None:
+    """Refuse a redelivery that would only make another dead letter."""
+    if status in (AgentStatus.FINISHED, AgentStatus.FAILED):
+        raise ConfigError(
+            f"Agent {agent_id!r} has {status}. Start it again by preempting it, or redeliver to "
+            "another agent."
+        )
 
 
 def _payload(letter: DeadLetter) -> dict[str, Any]:

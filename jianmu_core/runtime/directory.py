@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
 
 UNBUILDABLE = "its tree could not be built"
+_LOOKS_FOR_A_COMMIT = 64
 
 
 class Directory:
@@ -36,7 +37,7 @@ class Directory:
         self.building: dict[str, AgentProfile] = {}
         self.lent: weakref.WeakValueDictionary[str, Host] = weakref.WeakValueDictionary()
         """Hosts that a user may still hold, which must not be loaded a second time."""
-        self._unload_above = session.options.resident_limit
+        self._look_in = self._crowd = 0
 
     def find(self, agent_id: str | None) -> Host | None:
         """The agent, loaded if need be, or None."""
@@ -179,7 +180,7 @@ class Directory:
         host.gated = bool(host.paused or host.ended or host.retry_at)
         if problem is not None and host.takes_mail:
             session.supervisor.hold(host, Failure("SetupError", problem))
-        elif host.takes_mail and host.running and (records or host.paused or host.poll_delay):
+        elif host.takes_mail and host.running and (host.paused or host.poll_delay):
             host.signal()
         elif host.is_due:
             session.scheduler.schedule(host)
@@ -217,15 +218,20 @@ class Directory:
 
     def unload_idle(self) -> None:
         """After a commit, drop the longest-loaded idle agents that are past the limit."""
-        if len(self.loaded) <= self._unload_above:
-            return
         limit = self._session.options.resident_limit
+        if len(self.loaded) <= limit:
+            return
+        # If most agents were busy last time, looking after every commit would cost more than it
+        # frees. So the next look waits until commits have paid for it, or many more are loaded.
+        self._look_in -= _LOOKS_FOR_A_COMMIT
+        if self._look_in > 0 and len(self.loaded) < self._crowd:
+            return
         excess = len(self.loaded) - limit * 3 // 4
         for host in list(islice(filter(self._can_unload, self.loaded.values()), excess)):
             del self.loaded[host.id]
             host.runner.closed = host.id not in self.lent
-        # If most agents are busy, looking again after each commit would cost more than it frees.
-        self._unload_above = max(limit, len(self.loaded) * 5 // 4)
+        self._look_in = len(self.loaded) if len(self.loaded) > limit else 0
+        self._crowd = len(self.loaded) * 5 // 4
 
     def _can_unload(self, host: Host) -> bool:
         runner = host.runner

@@ -12,7 +12,18 @@ from jianmu_core.contracts.tools import Approval
 
 _LINES_SHOWN = 40
 # What someone must act on comes before what will pass by itself.
-_URGENCY = ("held", "budget", "approval", "failed", "pause", "room", "retry", "ask", "mail")
+_URGENCY = (
+    "held",
+    "budget",
+    "approval",
+    "cut_off",
+    "failed",
+    "pause",
+    "room",
+    "retry",
+    "ask",
+    "mail",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +51,13 @@ class Explanation(str):
 
     @classmethod
     def of(
-        cls, records: Iterable[dict[str, Any]], approvals: Mapping[str, Approval]
+        cls,
+        records: Iterable[dict[str, Any]],
+        approvals: Mapping[str, Approval],
+        owned: bool = True,
     ) -> Explanation:
-        """Explain the agents whose records are given."""
-        waits = [wait for record in records for wait in _waits_of(record, approvals)]
+        """Explain the agents whose records are given. Unless *owned*, no call is in flight."""
+        waits = [wait for record in records for wait in _waits_of(record, approvals, owned)]
         waits.sort(key=lambda wait: (*_URGENCY, wait.kind).index(wait.kind))
         lines = [str(wait) for wait in waits[:_LINES_SHOWN]]
         if len(waits) > _LINES_SHOWN:
@@ -53,7 +67,9 @@ class Explanation(str):
         return explanation
 
 
-def _waits_of(record: dict[str, Any], approvals: Mapping[str, Approval]) -> Iterable[Wait]:
+def _waits_of(
+    record: dict[str, Any], approvals: Mapping[str, Approval], owned: bool
+) -> Iterable[Wait]:
     leaves = record.get("waits") or []
     first_node = leaves[0][0] if leaves else None
 
@@ -76,10 +92,26 @@ def _waits_of(record: dict[str, Any], approvals: Mapping[str, Approval]) -> Iter
             yield wait(first_node, "room", f"waits for room in the mailbox of {other!r}.", other)
     elif status == AgentStatus.RUNNING:
         for node, what, detail in leaves:
-            target = detail if isinstance(detail, str) else None
-            yield wait(node, what, _leaf_text(what, detail, mail, approvals), target)
+            if what in ("effect", "tool", "model"):
+                yield wait(node, *_call_in_flight(what, detail, owned))
+            elif what == "approval" and detail not in approvals:
+                yield wait(node, "decided", f"has a decision on {detail} queued.", detail)
+            else:
+                target = detail if isinstance(detail, str) else None
+                yield wait(node, what, _leaf_text(what, detail, mail, approvals), target)
     elif mail and not record.get("wake_seq"):
         yield wait(None, "mail", f"has {mail:,} quiet in its mailbox, and waits to be woken.")
+
+
+def _call_in_flight(kind: str, detail: Any, owned: bool) -> tuple[str, str, str | None]:
+    if kind == "model":
+        cut_off = "was cut off in a model call, which is made again on resuming."
+        return (kind, "waits for its model.", None) if owned else ("cut_off", cut_off, None)
+    name, retry_safe = detail
+    if owned:
+        return kind, f"is running the {kind} {name}.", name
+    fate = "runs again on resuming" if retry_safe else "may have run. Resuming asks for a decision"
+    return "cut_off", f"was cut off in {name}, which {fate}.", name
 
 
 def _leaf_text(kind: str, detail: Any, mail: int, approvals: Mapping[str, Approval]) -> str:
@@ -98,9 +130,6 @@ def _leaf_text(kind: str, detail: Any, mail: int, approvals: Mapping[str, Approv
         return f"waits for a timer{', which fires ' + _when(detail) if detail else ''}."
     return {
         "ask": f"waits for a reply from agent {detail!r}.",
-        "effect": f"is running the effect {detail}.",
-        "tool": f"is running the tool {detail}.",
-        "model": "waits for its model.",
         "forever": "waits for ever, until it is preempted or killed.",
         "poll": "is RUNNING, and is being polled.",
     }.get(kind, "is working.")

@@ -19,6 +19,7 @@ from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.host import Host
 from jianmu_core.runtime.session import Session
 from jianmu_core.runtime.telemetry import TelemetryHub
+from jianmu_core.runtime.watch import Activity
 from jianmu_core.tree.context import route_name
 from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame, TaskFrame
 from jianmu_core.tree.nodes import Status
@@ -359,7 +360,24 @@ class AgentRuntime(RuntimeBase):
         scheduler = self._session(reading=True).scheduler
         return not (scheduler.is_busy() or scheduler.timers.by_agent)
 
+    def next_work_at(self) -> float | None:
+        """0 if there is work now, or else the Unix time of the next timer, or None.
+
+        It raises if the session has stopped, as it does when its ownership is lost.
+        """
+        scheduler = self._session().scheduler
+        return 0 if scheduler.has_work_now() else scheduler.timers.earliest()
+
     # Events.
+
+    def activity(self) -> Activity:
+        """Which requests still have work, and how much mail waits. Idle agents cost it nothing."""
+        return self._session(reading=True).watch.activity()
+
+    @property
+    def times_closed(self) -> int:
+        """How often the session had been closed when this runtime opened it. A crash is not one."""
+        return self._session(reading=True).journal.times_closed
 
     def emit(self, event: AgentEvent) -> None:
         """Publish an event of your own. From a node, it goes out when that step is committed."""

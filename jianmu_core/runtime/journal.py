@@ -43,6 +43,9 @@ class Journal:
         self.has_records = meta is not None
         meta = meta or {}
         self.created_at: float = meta.get("created_at") or time.time()
+        self.times_closed: int = meta.get("closed", 0)
+        self.is_last = False
+        """The session is closing in good order, which its last commit records."""
         self.seq: int = meta.get("seq", 0)
         self.visible_seq: int = self.seq
         self.agent_count: int = meta.get("agents", 0)
@@ -240,6 +243,7 @@ class Journal:
             {
                 "format": layout.FORMAT,
                 "created_at": self.created_at,
+                "closed": self.times_closed + self.is_last,
                 "seq": self.seq,
                 "agents": self.agent_count,
                 "number": self._number,

@@ -80,7 +80,7 @@ class Lifecycle:
         if state:
             host.state.initialize(state)
         if cause is None:
-            host.request_id = session.unique_id()
+            host.request_id = session.new_request_id()
         else:
             host.request_id, host.hops, host.ask_seq = cause.request_id, cause.hops, cause.ask_seq
         directory.loaded[host.id] = host
@@ -91,7 +91,8 @@ class Lifecycle:
             session.tables.children.add(parent.id, host.id)
         if agent_id is not None:
             session.tables.killed.pop(agent_id)
-        journal.emit("agent_created", host, (_created, profile, mode, cause and cause.run))
+        spawner = (None, None) if cause is None else (cause.id, cause.run)
+        journal.emit("agent_created", host, (_created, profile, mode, *spawner))
         for kind, name in memberships:
             session.router.set_membership(host, kind, name, True)
         if host.trigger != "message":
@@ -280,11 +281,14 @@ def _check_same(existing: AgentProfile, wanted: AgentProfile) -> None:
             )
 
 
-def _created(profile: AgentProfile, mode: str, spawner_run: int | None) -> dict[str, Any]:
+def _created(
+    profile: AgentProfile, mode: str, spawner_id: str | None, spawner_run: int | None
+) -> dict[str, Any]:
     return {
         "role": profile.role,
         "task": profile.task,
         "parent_id": profile.parent_id,
         "mode": mode,
+        "spawner_id": spawner_id,
         "spawner_run": spawner_run,
     }

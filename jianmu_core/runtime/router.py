@@ -52,7 +52,7 @@ class Router:
             check_name("sender id", sender_id)
         request_id: str | None
         if cause is None:
-            request_id, hops, ask_seq, run = self._session.unique_id(), 0, 0, 0
+            request_id, hops, ask_seq, run = self._session.new_request_id(), 0, 0, 0
         else:
             request_id, hops, ask_seq, run = (
                 cause.request_id,

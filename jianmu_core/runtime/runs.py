@@ -88,7 +88,7 @@ class Runs:
         else:
             note = ("agent_step_completed", host.id, now, host.request_id, host.run, status)
             journal.notes.append(note)
-            again = self._park(host) if status is RUNNING else self._end(host, status, now)
+            again = self._park(host) if status is RUNNING else self._end(host, status)
         while self.after_tick:
             self.after_tick.pop(0)()
         return again
@@ -134,7 +134,7 @@ class Runs:
     def _has_mail(self, host: Host) -> bool:
         return host.has_waking_mail and host.mailbox.queue[0].seq <= self._journal.visible_seq
 
-    def _end(self, host: Host, status: Status, now: float) -> bool:
+    def _end(self, host: Host, status: Status) -> bool:
         session, runner, mailbox = self._session, host.runner, host.mailbox
         if self._may_repeat and session.supervisor.repeats(host, status):
             return host.is_due
@@ -153,7 +153,7 @@ class Runs:
             session.dead_letters.bury(
                 host, untaken, "the run that it started ended without taking it"
             )
-        notes = self._journal.notes
+        notes, now = self._journal.notes, time.time()
         notes.append(("agent_run_completed", host.id, now, host.request_id, host.run, status))
         if status is SUCCESS and host.trigger == "once":
             session.supervisor.finish(host)

@@ -14,7 +14,7 @@ from jianmu_core.contracts.stores import Batch, Record
 from jianmu_core.runtime import layout
 from jianmu_core.runtime.host import Host, OwedReply
 from jianmu_core.tree import position
-from jianmu_core.tree.calls import STARTED, WAITING, Call, CallRecord
+from jianmu_core.tree.calls import OUTSIDE_EFFECTS, STARTED, WAITING, Call, CallRecord
 from jianmu_core.tree.nodes import Status
 from jianmu_core.tree.wakeups import waiting_leaves
 
@@ -99,7 +99,8 @@ def record_of(host: Host) -> dict[str, Any]:
     if host.run:
         data["position"] = position.save(runner.nodes, runner.own_states)
     if host.running:
-        data["parked_at"] = host.parked_at
+        # A task does not survive, so the tree needs a tick to start it again.
+        data["parked_at"] = -1 if runner.tasks or runner.records else host.parked_at
         data["waits"] = _waits(host)
         data["bounced"] = runner.bounced
         data["hands"] = [
@@ -128,6 +129,8 @@ def _open_calls(record: CallRecord) -> list[tuple[str, Any]]:
     for call in record.open.values():
         if call.state == WAITING:
             found.append(("approval", call.approval_id))
+        elif call.state == STARTED and call.kind in OUTSIDE_EFFECTS:
+            found.append((call.kind, [call.target, call.retry_safe]))
         elif call.state == STARTED and call.kind != "map":
             found.append((call.kind, call.deadline if call.kind == "sleep" else call.target))
         if len(found) == _WAITS_LISTED:

@@ -259,14 +259,18 @@ class Scheduler:
             self.ready or self.due_by_hand or self.flying or woken or session.effects.in_flight
         )
 
-    def is_idle(self) -> bool:
-        """Whether nothing is runnable, in flight or on a timer."""
+    def has_work_now(self) -> bool:
+        """Whether anything is runnable, in flight or uncommitted."""
         journal = self._session.journal
-        uncommitted = journal.pending or journal.in_flight is not None
-        return not (uncommitted or self.is_busy() or self.timers.by_agent)
+        return journal.pending or journal.in_flight is not None or self.is_busy()
+
+    def is_idle(self) -> bool:
+        """Whether there is no work now, and none on a timer."""
+        return not (self.has_work_now() or self.timers.by_agent)
 
     def next_work_at(self) -> float | None:
         """0 if the session has work now, or else the time of its next timer."""
-        if self.is_busy() or self._session.journal.settling:
+        session = self._session
+        if self.is_busy() or session.journal.settling or session.has_loose_ends:
             return 0
         return self.timers.earliest()

@@ -39,6 +39,7 @@ from jianmu_core.runtime.tables import Tables
 from jianmu_core.runtime.watch import Watch
 
 _CANCEL_GRACE = 1.0
+_CALM_TRIPS = 8
 
 logger = logging.getLogger("jianmu")
 
@@ -60,12 +61,13 @@ class Session:
         self.roles, self.bus = roles, bus
         self.shapes_history = extensions.context_builder is not None
         self.loop: asyncio.AbstractEventLoop | None = None
-        self.closing = False
+        self.closing = self._settled = False
         self.stopped: BaseException | None = None
         self._waiters: list[asyncio.Future[Any]] = []
         self._tidy_above = 16
         self._token = options.id_factory().replace("-", "")
         self._ids = 0
+        self._request_screens = extensions.overriding("on_request")
 
         meta = layout.read_meta(owned, self.id)
         if meta is not None and meta["format"] != layout.FORMAT:
@@ -108,6 +110,13 @@ class Session:
         self._ids += 1
         return f"{self._token}-{self._ids}"
 
+    def new_request_id(self) -> str:
+        """The id of a request from outside, as middleware has marked it."""
+        request_id = self.unique_id()
+        for screen in self._request_screens:
+            request_id = screen(request_id)
+        return request_id
+
     def short_id(self) -> str:
         """An id that is unique in this session, and short enough to type."""
         self._ids += 1
@@ -131,6 +140,12 @@ class Session:
             self.loop = loop
             self.scheduler.change_loop()
             self.commands.listen(loop)
+
+    @property
+    def has_loose_ends(self) -> bool:
+        """Whether an owner might have yet to end a job, a command or an ask whose work is done."""
+        awaited = self.watch.jobs or self.commands.unfinished or self.asks.answering
+        return bool(awaited) and not self._settled
 
     def check_store(self) -> None:
         """Raise if the session has stopped."""
@@ -199,16 +214,26 @@ class Session:
         """Stop ticking, let effects in flight land, commit, and stop."""
         if self.stopped is None:
             self.enter()
-            self.closing = True
             try:
+                self._settled = await self._stays_calm()
+                self.closing = True
                 await self._drain_effects()
                 # Even with no change, the store must learn when the session next has work.
                 if self.journal.has_records or self.journal.pending:
+                    self.journal.is_last = True
                     self.journal.changed()
                 await self.journal.flush()
             finally:
                 self.stop(ClosedError(reason), release)
         await self.cancelled_tasks()
+
+    async def _stays_calm(self) -> bool:
+        """Whether a few trips of the loop pass with nothing to do, so that no end is loose."""
+        for _ in range(_CALM_TRIPS if self.has_loose_ends else 0):
+            if self.scheduler.has_work_now() or self.watch.sweep_is_due:
+                return False
+            await asyncio.sleep(0)
+        return True
 
     async def _drain_effects(self) -> None:
         deadline = time.monotonic() + self.options.close_timeout

@@ -13,7 +13,6 @@ from jianmu_core.contracts.stores import (
     COMMAND_PREFIX,
     Batch,
     Changes,
-    OwnedSession,
     Readable,
     Record,
 )
@@ -103,9 +102,9 @@ def records_of(snapshot: Any) -> dict[str, bytes]:
         raise FormatError(f"The snapshot is damaged: {describe_error(error)}") from error
 
 
-def replacing(owned: OwnedSession, records: dict[str, bytes]) -> Batch:
+def replacing(stored: Readable, records: dict[str, bytes]) -> Batch:
     """The batch that puts *records* in place of the session's own."""
-    old = (key for key, _ in owned.scan("") if not key.startswith(COMMAND_PREFIX))
+    old = (key for key, _ in stored.scan("") if not key.startswith(COMMAND_PREFIX))
     return Batch([], {**dict.fromkeys(old), **records}, wake_at=0)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -47,12 +48,23 @@ class Job:
 
 
 @dataclass(slots=True)
+class Activity:
+    """What a session is doing at one moment."""
+
+    requests: set[str | None]
+    """The requests with work that is runnable, in flight, on a timer or waiting for a person."""
+    mail: Counter[str]
+    """For each role, the messages that wait for its agents that have such work."""
+
+
+@dataclass(slots=True)
 class _Live:
     """The work that is still going on."""
 
     requests: set[str | None] = field(default_factory=set)
     asks: set[int] = field(default_factory=set)
     families: set[str] = field(default_factory=set)
+    hosts: list[Host] = field(default_factory=list)
     size: int = 0
 
 
@@ -122,6 +134,11 @@ class Watch:
         """Tell those who wait for a held agent, rather than let them hang."""
         self.held[host] = None
         self.look_again()
+
+    @property
+    def sweep_is_due(self) -> bool:
+        """Whether a sweep has been put off."""
+        return self._pause is not None
 
     def look_again(self) -> None:
         """There is a new waiter, or a new hold."""
@@ -200,7 +217,16 @@ class Watch:
             live.size += 1
         return live
 
+    def activity(self) -> Activity:
+        """What is going on now."""
+        live = self._find_live()
+        mail: Counter[str] = Counter()
+        for host in set(live.hosts):
+            mail[host.profile.role] += len(host.mailbox.queue)
+        return Activity(live.requests, mail)
+
     def _mark(self, host: Host, live: _Live) -> None:
+        live.hosts.append(host)
         if host.running or host.start_due:
             live.requests.add(host.request_id)
             live.asks.add(host.ask_seq)

@@ -1,0 +1,96 @@
+import asyncio
+
+import pytest
+
+from jianmu_core import (
+    AskTimeoutError,
+    RunFailedError,
+    UnknownNameError,
+    WaitMessage,
+    connect,
+    role,
+)
+from tests.support import until
+from tests.support.trees import TreeRole, echo, mark, sink, steps, value
+
+job = role("job")(lambda profile, state, ctx: {"output": 1 / profile.task})
+
+
+async def test_a_client_works_a_live_session(open_team, store):
+    await open_team(echo, job, max_restarts=0)
+    async with connect(store) as client:
+        agent = await client.spawn("echo")
+        assert (await client.ask("a", to_agent_id=agent)).content == "a"
+        await client.send("b", to_agent_id=agent)
+        assert (await client.receive(30)).content == "b"
+        events = [event async for event in client.stream("c", to_agent_id=agent)]
+        assert [e.payload["content"] for e in events if e.event_type == "message_sent"] == [
+            "c",
+            "c",
+        ]
+        assert [message.content for message in await client.history(agent, last=2)] == ["b", "c"]
+        assert (await client.run("job", 4)).output == 0.25
+        with pytest.raises(RunFailedError, match="ZeroDivisionError"):
+            await client.run("job", 0)
+        with pytest.raises(UnknownNameError, match="role"):
+            await client.spawn("nobody")
+
+
+async def test_commands_for_a_stopped_session_are_applied_once_and_in_order_on_opening(
+    open_team, store
+):
+    client = connect(store)
+    await client.spawn("sink", agent_id="a")
+    for number in range(5):
+        assert await client.send(number, to_agent_id="a") is None
+    with pytest.raises(UnknownNameError):
+        await client.send("x", to_agent_id="typo")
+    with pytest.raises(AskTimeoutError):
+        await client.ask("x", to_agent_id=await client.spawn("echo"), timeout=0.01)
+    assert store.sessions_with_work(10) == ["default"]
+    for _ in range(2):
+        team = await open_team(sink, echo)
+        await until(lambda team=team: len(value(team, "a")) >= 5)
+        await team.wait_idle()
+        assert value(team, "a") == list(range(5))
+        await asyncio.sleep(0.05)
+        await team.close()
+    assert (await client.queued(), store.sessions_with_work(10)) == ([], [])
+
+
+async def test_a_clients_ask_outlives_the_owner_that_accepted_it(open_team, store):
+    team = await open_team(echo)
+    team.runtime.pause(team.spawn("echo", agent_id="a"))
+    await team.runtime.flush()
+    client = connect(store)
+    asking = asyncio.create_task(client.ask("x", to_agent_id="a"))
+
+    async def arrived():
+        return (await client.agent("a")).mail
+
+    await until(arrived)
+    await team.close()
+    await client.resume("a")
+    team = await open_team(echo)
+    assert (await asking).content == "x"
+    assert len(await team.history("a")) == 1
+
+
+async def test_a_stopped_session_can_be_read_without_its_code(open_team, store):
+    team = await open_team(TreeRole("r", lambda: steps(mark(1), WaitMessage("the reply"))))
+    team.spawn("r", agent_id="a")
+    await team.wait_idle()
+    await team.close()
+    client = connect(store)
+    tree = await client.tree("a")
+    assert [(node.name, node.status) for node in tree.children] == [
+        ("mark 1", "SUCCESS"),
+        ("the reply", "RUNNING"),
+    ]
+    assert (await client.state("a"))["path"] == [1]
+    assert "at node 'the reply' waits for a message" in await client.explain()
+    assert [event.event_type for event in await client.events()] == [
+        "agent_created",
+        "agent_started",
+    ]
+    assert not await client.is_owned()
