@@ -219,8 +219,8 @@ class Session:
                 self.closing = True
                 await self._drain_effects()
                 # Even with no change, the store must learn when the session next has work.
+                self.journal.is_last = True
                 if self.journal.has_records or self.journal.pending:
-                    self.journal.is_last = True
                     self.journal.changed()
                 await self.journal.flush()
             finally:

@@ -50,6 +50,7 @@ async def test_a_session_is_migrated_on_opening_and_an_older_release_then_refuse
     await leave_half_done(team)
     snapshot = await team.save_snapshot()
     await team.close()
+    assert (await connect(store).state("gather"))["day"].year == 2027
 
     def a_year_later(records):
         return [(key, raw.replace(b'"2027-01-02"', b'"2028-01-02"')) for key, raw in records]

@@ -157,6 +157,7 @@ def test_without_the_memory_plugin_the_default_store_is_sqlite_in_memory(tmp_pat
 
 
 def test_the_library_imports_no_command_line_parser_or_sdk():
-    heavy = set(["typer", "rich", "yaml", "pydantic", "openai", "anthropic", "mcp", "psycopg", "opentelemetry"])
+    heavy = {"typer", "rich", "yaml", "pydantic"}
+    heavy |= {"openai", "anthropic", "mcp", "psycopg", "opentelemetry"}
     code = f"import sys, jianmu_core; jianmu_core.AgentTeam(); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
