@@ -37,8 +37,7 @@ class AnthropicClient(ProviderClient):
         body["max_tokens"] = self.max_tokens or DEFAULT_MAX_TOKENS
         if request.tools:
             body["tools"] = tools_of(request.tools)
-            if "tool_choice" not in refused:
-                body["tool_choice"] = tool_choice_of(request.tool_choice)
+            body["tool_choice"] = tool_choice_of(request.tool_choice)
         if self.base_url == self.default_url:
             # Each step of an agent resends the last one's prompt, and Claude caches only if asked.
             body["cache_control"] = {"type": "ephemeral"}

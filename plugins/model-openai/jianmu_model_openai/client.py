@@ -30,8 +30,7 @@ class OpenAIClient(ProviderClient):
         body: Json = {"messages": messages_of(request.messages, extra_key)}
         if request.tools:
             body["tools"] = tools_of(request.tools, simple="gemini" in self.model.lower())
-            if "tool_choice" not in refused:
-                body["tool_choice"] = tool_choice_of(request.tool_choice)
+            body["tool_choice"] = tool_choice_of(request.tool_choice)
         # OpenAI's reasoning models refuse the old name, and many other servers ignore the new.
         is_renamed = self.base_url == self.default_url or "max_tokens" in refused
         body["max_completion_tokens" if is_renamed else "max_tokens"] = self.max_tokens

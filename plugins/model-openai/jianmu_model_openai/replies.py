@@ -102,11 +102,12 @@ class _StreamedCalls:
         function = fragment.get("function") or {}
         call = self._continued(call_id, index, function.get("name"))
         if call is None:
-            call = {"id": None, "index": index, "function": {"name": None, "arguments": []}}
+            call = {"id": None, "index": index, "function": {"name": None, "arguments": [""]}}
             self._calls.append(call)
         call["id"] = call["id"] or call_id
         call["function"]["name"] = call["function"]["name"] or function.get("name")
-        call["function"]["arguments"].append(text_of(function.get("arguments")))
+        if piece := text_of(function.get("arguments")):
+            call["function"]["arguments"].append(piece)
         call.update(_own_fields(fragment))
         self._by_index[index] = self._by_index[None] = call
         if call_id:
@@ -122,9 +123,11 @@ class _StreamedCalls:
             return None if name and index not in (None, call["index"]) else call
         if at_index is None or not (name and at_index["function"]["name"]):
             return at_index
-        function = at_index["function"]
-        is_new = call_id or name != function["name"] or _is_json("".join(function["arguments"]))
-        return None if is_new else at_index
+        if call_id or name != at_index["function"]["name"]:
+            return None
+        pieces = at_index["function"]["arguments"]
+        is_finished = pieces[-1].rstrip().endswith("}") and _is_json("".join(pieces))
+        return None if is_finished else at_index
 
     def whole(self) -> list[Json]:
         for call in self._calls:
