@@ -15,17 +15,29 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict
 from decimal import Decimal
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
 from jianmu_core.contracts.errors import FormatError
-from jianmu_core.contracts.messages import Message, ToolCall
+from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+# `json.dumps` builds this encoder anew for each value, which costs more than most records do.
+_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None,
+    json.JSONEncoder().default,
+    json.encoder.encode_basestring,
+    None,
+    ":",
+    ",",
+    False,
+    False,
+    True,
+)
 _PLAIN = frozenset({str, int, bool, type(None)})
 _MAX_KEY_PART = 200
 _is_plain_key = re.compile(rf"[A-Za-z0-9_.-]{{1,{_MAX_KEY_PART}}}").fullmatch
@@ -33,7 +45,7 @@ _is_plain_key = re.compile(rf"[A-Za-z0-9_.-]{{1,{_MAX_KEY_PART}}}").fullmatch
 
 def dumps(data: Any) -> bytes:
     """JSON data as bytes. Lone surrogates pass through, so any Python text comes back whole."""
-    return _encode(data).encode("utf-8", "surrogatepass")
+    return "".join(_encode(data, 0)).encode("utf-8", "surrogatepass")
 
 
 def loads(raw: bytes) -> Any:
@@ -55,13 +67,14 @@ def key_part(name: str) -> str:
 
 
 _OPTIONAL_FIELDS = tuple(name for name in Message.__slots__ if name not in ("content", "role"))
+_optional_values = attrgetter(*_OPTIONAL_FIELDS)
 
 
 def message_to_json(message: Message) -> dict[str, Any]:
     """A message's fixed JSON form, which leaves out empty fields."""
     data = {"content": message.content, "role": message.role}
-    for name in _OPTIONAL_FIELDS:
-        if value := getattr(message, name):
+    for name, value in zip(_OPTIONAL_FIELDS, _optional_values(message), strict=False):
+        if value:
             data[name] = value
     if message.tool_calls:
         data["tool_calls"] = [_call_to_json(call) for call in message.tool_calls]
@@ -71,7 +84,8 @@ def message_to_json(message: Message) -> dict[str, Any]:
 def message_from_json(data: dict[str, Any]) -> Message:
     """The reverse of `message_to_json`."""
     message = Message(**data)
-    message.tool_calls = [ToolCall(*call) for call in data.get("tool_calls", ())]
+    message.metadata, message.extra = message.metadata or NO_FIELDS, message.extra or NO_FIELDS
+    message.tool_calls = [ToolCall(*call) for call in data.get("tool_calls", ())] or NO_CALLS
     return message
 
 
@@ -154,6 +168,8 @@ def to_json(value: Any) -> Any:
         return _each_to_json(value)
     if kind is dict and "$" not in value and all(type(key) is str for key in value):
         return {key: item if type(item) in _PLAIN else to_json(item) for key, item in value.items()}
+    if value is NO_FIELDS or value is NO_CALLS:
+        return value
     tag, write = _WRITERS[kind]
     return {"$": tag, "v": write(value)}
 

@@ -3,13 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 USER = "user"
 """The address of the calling program."""
 
 RUNTIME = "runtime"
 """The sender of notices and internal messages."""
+
+
+def _refuse_change(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("A message is read-only. Make a changed one with dataclasses.replace.")
+
+
+class _NoFields(dict[str, Any]):
+    __setitem__ = __ior__ = update = setdefault = _refuse_change
+
+
+class _NoCalls(list[Any]):
+    __iadd__ = __setitem__ = append = extend = insert = _refuse_change
+
+
+# Most messages have none of these. Sharing them spares the collector three objects for each.
+NO_FIELDS: dict[str, Any] = _NoFields()
+NO_CALLS: list[Any] = _NoCalls()
 
 
 @dataclass(slots=True)

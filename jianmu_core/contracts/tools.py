@@ -22,7 +22,7 @@ class ToolContext:
     """For an `inline` tool, the `TeamAccess` through which it acts as the agent."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Tool:
     """Something a model can call. Make one from a typed function with `@tool`."""
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import marshal
 import math
 from collections import deque
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from typing import Any
 from uuid import UUID
 
 from jianmu_core.contracts.errors import LimitError, UnstorableError
-from jianmu_core.contracts.messages import Message, ToolCall
+from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
 
@@ -27,10 +28,14 @@ MAX_VALUE_SIZE = 32 * 1024 * 1024
 MAX_NESTING = 100
 _MAX_INT_BITS = 14_000  # Python refuses to print an int of more than 4,300 digits.
 _SIZE_OF_AN_ITEM = 4
+_SMALL = 16
+_SHORT_TEXT = MAX_VALUE_SIZE // (4 * _SMALL)
+_SHORT_INT = 2**63
 
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
 _KEPT_IN_STATE = frozenset({*_TIMES, datetime.timedelta, UUID, Decimal, type(Path())})
-MUTABLE_TYPES = frozenset({dict, list, set, tuple, Message, ToolCall, Constraints, BudgetSpec})
+_MODEL_DATA = (Message, ToolCall, ModelResponse)
+MUTABLE_TYPES = frozenset({dict, list, set, tuple, Constraints, BudgetSpec, Usage, *_MODEL_DATA})
 """The stored forms that a reader could edit in place."""
 
 
@@ -103,7 +108,8 @@ class _Copier:
         result: list[Any] = []
         try:
             for item in value:
-                result.append(self.copy(item, depth))
+                is_short_int = type(item) is int and -_SHORT_INT < item < _SHORT_INT
+                result.append(item if is_short_int else self.copy(item, depth))
         except _RefusedError as refusal:
             refusal.path = f"[{len(result)}]{refusal.path}"
             raise
@@ -134,12 +140,8 @@ class _Copier:
 
     def _rich(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind is Message or kind is ToolCall or kind is ModelResponse:
-            self.rich = False
-            try:
-                return self._model_data(value, depth)
-            finally:
-                self.rich = True
+        if kind in _MODEL_DATA:
+            return _model_data(value, "A message in it")
         if kind in _KEPT_IN_STATE:
             return value
         if isinstance(value, bytes | bytearray):
@@ -154,19 +156,6 @@ class _Copier:
         if kind is BudgetSpec or kind is Usage:
             return dataclasses.replace(value)
         return None
-
-    def _model_data(self, value: Any, depth: int) -> Any:
-        copy = self.copy
-        extra = copy(value.extra, depth) if value.extra else {}
-        if type(value) is ToolCall:
-            arguments = copy(value.arguments, depth)
-            return ToolCall(copy(value.id, depth), copy(value.name, depth), arguments, extra)
-        content = copy(value.content, depth)
-        calls = [self._model_data(call, depth) for call in value.tool_calls or ()]
-        if type(value) is ModelResponse:
-            return ModelResponse(content, calls, value.usage or Usage(), extra, value.finish_reason)
-        metadata = copy(value.metadata, depth) if value.metadata else {}
-        return _message_with(value, content, metadata, calls, extra)
 
 
 _TOO_LARGE = f"larger than the limit of {MAX_VALUE_SIZE // 2**20} MB"
@@ -193,16 +182,68 @@ def _stored_form(value: Any, what: str, rich: bool) -> Any:
     return result
 
 
+def _is_simple(value: Any) -> bool:
+    """Whether *value* is a scalar or a small flat list or dict, as most values are."""
+    kind = type(value)
+    if kind is dict and len(value) <= _SMALL:
+        items = (*value, *value.values())
+        for key in value:
+            if type(key) is not str:
+                return False
+    else:
+        items = value if kind is list and len(value) <= _SMALL else (value,)
+    for item in items:
+        kind = type(item)
+        if kind is str:
+            if len(item) > _SHORT_TEXT:
+                return False
+        elif kind is int:
+            if not -_SHORT_INT < item < _SHORT_INT:
+                return False
+        elif item is not None and kind is not bool:
+            return False
+    return True
+
+
 def json_value(value: Any, what: str = "The value") -> Any:
     """A private copy of *value* as pure JSON data. *what* names it in an error."""
-    if type(value) is str and len(value) <= MAX_VALUE_SIZE:
+    kind = type(value)
+    if kind is str and len(value) <= MAX_VALUE_SIZE:
         return value
+    if _is_simple(value):
+        return value.copy() if kind is dict or kind is list else value
     return _stored_form(value, what, rich=False)
 
 
 def state_value(value: Any, what: str = "The value") -> Any:
     """Like `json_value`, but it keeps times, sets, tuples, bytes and the kernel's own types."""
+    kind = type(value)
+    if kind in _MODEL_DATA:
+        return _model_data(value, what)
+    if _is_simple(value):
+        return value.copy() if kind is dict or kind is list else value
     return _stored_form(value, what, rich=True)
+
+
+def _model_data(value: Any, what: str) -> Any:
+    """A message, tool call or response, with each of its free parts as pure JSON."""
+    extra = json_value(value.extra, what) if value.extra else NO_FIELDS
+    if type(value) is ToolCall:
+        if type(value.id) is not str or type(value.name) is not str:
+            raise UnstorableError(f"{what} has a tool call whose id or name is not text.")
+        return ToolCall(value.id, value.name, json_value(value.arguments, what), extra)
+    content = json_value(value.content, what)
+    calls = NO_CALLS
+    if value.tool_calls:
+        calls = []
+        for call in value.tool_calls:
+            if type(call) is not ToolCall:
+                raise UnstorableError(f"{what} has a {type(call).__name__} among its tool calls.")
+            calls.append(_model_data(call, what))
+    if type(value) is ModelResponse:
+        return ModelResponse(content, calls, value.usage or Usage(), extra, value.finish_reason)
+    metadata = json_value(value.metadata, what) if value.metadata else NO_FIELDS
+    return _message_with(value, content, metadata, calls, extra)
 
 
 def copy_value(value: Any) -> Any:
@@ -210,25 +251,21 @@ def copy_value(value: Any) -> Any:
     kind = type(value)
     if kind not in MUTABLE_TYPES:
         return value
-    if kind is dict:
-        return {
-            key: copy_value(item) if type(item) in MUTABLE_TYPES else item
-            for key, item in value.items()
-        }
-    if kind is list:
-        return [copy_value(item) if type(item) in MUTABLE_TYPES else item for item in value]
     if kind is Message:
-        return _copy_message(value)
-    if kind is tuple:
-        return tuple(map(copy_value, value))
-    return state_value(value)
-
-
-def _copy_message(message: Message) -> Message:
-    if type(message.content) is str and not (message.metadata or message.tool_calls):
-        return message
-    parts = (message.content, message.metadata, message.tool_calls, message.extra)
-    return _message_with(message, *map(copy_value, parts))
+        if type(value.content) is str and not (value.metadata or value.tool_calls or value.extra):
+            return value
+        parts = (value.content, value.metadata, value.tool_calls, value.extra)
+        return _message_with(value, *map(copy_value, parts))
+    if kind is not dict and kind is not list and kind is not tuple:
+        return state_value(value)
+    try:
+        # The quickest deep copy that Python has. These bytes never leave this line.
+        return marshal.loads(marshal.dumps(value))
+    except ValueError:
+        # It holds a message, a time or another type that marshal does not know.
+        if kind is dict:
+            return {key: copy_value(item) for key, item in value.items()}
+        return kind(map(copy_value, value))
 
 
 def _message_with(

@@ -21,7 +21,7 @@ _ROW = 100
 _NOT_LOGGED = frozenset(
     {"agent_step_completed", "agent_mailbox_continue", "mailbox_drained", "message_received"}
 )
-_BULKY = ("content", "arguments", "result", "task", "tool_calls", "metadata")
+_BULKY = frozenset({"content", "arguments", "result", "task", "tool_calls", "metadata"})
 
 
 def _key(number: int) -> str:
@@ -57,15 +57,14 @@ class EventLog:
 
 
 def _entry(note: Note) -> list[Any]:
-    fields = {name: value for name, value in detail_of(note[5]).items() if value is not None}
-    for name in _BULKY:
-        value = fields.get(name)
+    fields = detail_of(note[5])
+    for name in _BULKY.intersection(fields):
+        value = fields[name]
         if not value:
             continue
         text = value if type(value) is str else dumps(value).decode("utf-8", "surrogatepass")
         if len(text) > LOGGED_TEXT:
-            fields[name] = text[:LOGGED_TEXT]
-            fields["truncated"] = True
+            fields = {**fields, name: text[:LOGGED_TEXT], "truncated": True}
     return [*note[:5], fields]
 
 

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from jianmu_core.contracts.events import EVENT_TYPES, AgentEvent
 from jianmu_core.contracts.ids import new_id
-from jianmu_core.contracts.messages import Message
+from jianmu_core.contracts.messages import NO_FIELDS, Message
 from jianmu_core.contracts.values import copy_value
 from jianmu_core.tree.nodes import Status
 
@@ -46,7 +46,7 @@ def detail_of(detail: Any) -> dict[str, Any]:
             "reply_to": detail.reply_to or None,
         }
     if kind is Status:
-        return {"status": detail.name}
+        return {"status": detail._name_}
     if kind is tuple:
         return detail[0](*detail[1:])  # type: ignore[no-any-return]
     return detail or {}
@@ -55,7 +55,10 @@ def detail_of(detail: Any) -> dict[str, Any]:
 def event_of(note: Note, session_id: str | None) -> AgentEvent:
     """Expand a note. Its payload is a copy, so a subscriber cannot change what agents hold."""
     event_type, agent_id, created_at, request_id, run, detail = note
-    payload = copy_value(detail_of(detail))
+    payload = {
+        name: dict(value) if value is NO_FIELDS else copy_value(value)
+        for name, value in detail_of(detail).items()
+    }
     payload.update(session_id=session_id, agent_id=agent_id, request_id=request_id, run=run)
     return AgentEvent(event_type, agent_id, payload, created_at, new_id())
 

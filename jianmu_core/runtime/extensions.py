@@ -39,6 +39,8 @@ class Extensions:
         self.plugins = Plugins(options.plugins, config, options.disabled_plugins)
         self._models: dict[str, ModelClient] = {}
         self._started: list[Any] = []
+        self._last_lists: list[list[Tool]] = []
+        self._last_tools: list[Tool] = []
         self._deps_by_profile = inspect.isroutine(options.deps) or isinstance(
             options.deps, functools.partial
         )
@@ -96,16 +98,20 @@ class Extensions:
 
     def tools_for(self, profile: AgentProfile) -> list[Tool]:
         """Every provider's tools for one agent. Only the user's providers may replace a tool."""
-        offered: dict[str, Tool] = {}
+        lists = [list(provider.get_tools(profile)) for provider in self.tool_providers]
+        # A model's every step asks, and the providers' answers seldom change.
+        if lists != self._last_lists:
+            self._last_tools, self._last_lists = self._merged(lists), lists
+        return self._last_tools.copy()
+
+    def _merged(self, lists: list[list[Tool]]) -> list[Tool]:
         sources: dict[str, ToolProvider] = {}
-        for provider in self._offered_providers:
-            for tool in provider.get_tools(profile):
+        for provider, tools in zip(self._offered_providers, lists, strict=False):
+            for tool in tools:
                 if sources.setdefault(tool.name, provider) is not provider:
                     both = f"{type(sources[tool.name]).__name__} and {type(provider).__name__}"
                     raise PluginError(f"{both} both offer a tool named {tool.name!r}.")
-                offered[tool.name] = tool
-        own = [tool for provider in self._own_providers for tool in provider.get_tools(profile)]
-        return list(ToolSet(offered.values()).with_tools(own) if own else offered.values())
+        return list(ToolSet(tool for tools in lists for tool in tools))
 
     def model(self, spec: Any) -> ModelClient:
         """A client as it is, or the one that a plugin makes for `"prefix:NAME"`."""

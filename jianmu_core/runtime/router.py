@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.contracts.failures import describe_error
-from jianmu_core.contracts.messages import USER, Message
+from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, USER, Message
 from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value, state_value
 from jianmu_core.runtime.options import check_name
 from jianmu_core.tree.agent import Match
@@ -47,8 +47,8 @@ class Router:
             self._directory.check_known(to_agent_id)
         if type(content) is not str or len(content) > MAX_VALUE_SIZE:
             content = json_value(content, "The message")
-        metadata = _checked_metadata(metadata) if metadata else {}
-        if cause is None or sender_id is not cause.id:
+        metadata = _checked_metadata(metadata) if metadata else NO_FIELDS
+        if sender_id is not (USER if cause is None else cause.id):
             check_name("sender id", sender_id)
         request_id: str | None
         if cause is None:
@@ -61,10 +61,11 @@ class Router:
                 cause.run,
             )
         message = Message(
-            content, sender_id, "user", metadata, [], None, {}, 0,
+            content, sender_id, "user", metadata, NO_CALLS, None, NO_FIELDS, 0,
             to_agent_id, group_id, topic, request_id, hops, ask_seq, run, 0,
         )  # fmt: skip
         for screen in self._screens:
+            message.metadata = dict(message.metadata)
             screened = screen(message)
             message.content = json_value(screened.content, "The message from middleware")
             message.metadata = _checked_metadata(screened.metadata)

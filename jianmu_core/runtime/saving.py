@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from jianmu_core.contracts.codec import dumps, key_part, loads, usage_to_json
@@ -38,6 +40,7 @@ _PLAIN_FIELDS = (
     "hops",
     "ask_seq",
 )
+_plain_values = attrgetter(*_PLAIN_FIELDS)
 POSITION_FIELDS = ("position", "hands", "bounced")
 WHOLE = ("profile", "shape")
 UNKNOWN_WAKE = -1.0
@@ -74,12 +77,11 @@ def shape_to_json(host: Host) -> dict[str, Any]:
 def record_of(host: Host) -> dict[str, Any]:
     """Where the agent is, as JSON data. Empty fields are left out."""
     runner, mailbox = host.runner, host.mailbox
-    data: dict[str, Any] = {"id": host.id, "role": host.profile.role, "status": host.status.value}
-    for name in _PLAIN_FIELDS:
-        if value := getattr(host, name):
-            data[name] = value
+    data: dict[str, Any] = {"id": host.id, "role": host.profile.role, "status": str(host.status)}
+    values = _plain_values(host)
+    data.update(compress(zip(_PLAIN_FIELDS, values, strict=False), values))
     if host.outcome is not None:
-        data["outcome"] = host.outcome.name
+        data["outcome"] = host.outcome._name_
     if mailbox.queue:
         data["mail"], data["wake_seq"] = len(mailbox.queue), mailbox.wake_seq
     if host.groups or host.topics:

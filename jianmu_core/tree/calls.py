@@ -22,6 +22,7 @@ APPROVED: Final = "approved"
 STARTED: Final = "started"
 DONE: Final = "done"
 FAILED: Final = "failed"
+SETTLED = (DONE, FAILED)
 
 PROGRESS = "progress"
 OUTSIDE_EFFECTS = ("effect", "tool")
@@ -52,7 +53,7 @@ class Call:
     @property
     def settled(self) -> bool:
         """Whether it has its result or its error."""
-        return self.state in (DONE, FAILED)
+        return self.state in SETTLED
 
     def recorded_error(self) -> BaseException:
         """The error to raise again. The original object is used while there is one."""
@@ -92,7 +93,7 @@ class CallRecord:
     def save(self, call: Call) -> None:
         """Put *call*, as it is now, into the next commit."""
         self.calls[call.key] = self.changed[call.key] = call
-        if not call.settled:
+        if call.state not in SETTLED:
             self.open[call.key] = call
         elif self.open:
             self.open.pop(call.key, None)

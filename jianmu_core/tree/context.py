@@ -107,8 +107,8 @@ class RunContext:
 
     def reply(self, content: Any) -> int:
         """Answer the sender of the message in hand."""
-        frame = self._frame()
-        hand = self.runner.hand_of(self._node())
+        frame, runner = self._frame(), self.runner
+        hand = runner.hand_of(self._node() if runner.branched else None)
         if not hand:
             raise CallRefusedError("ctx.reply needs a message in hand, and there is none.")
         request = hand[-1]
@@ -203,8 +203,8 @@ class RunContext:
         A node that starts again must read `ctx.progress` and continue from that point.
         """
         frame = self._task_frame("save_progress")
-        frame.begin(PROGRESS, "")
-        stored = state_value(progress, f"The progress of node {frame.node.name!r}")
+        frame.check_caller()
+        stored = state_value(progress, "A node's progress")
         if frame.active or frame.blocked:
             raise CallRefusedError("ctx.save_progress needs every earlier ctx call to have ended.")
         runner = self.runner
@@ -213,9 +213,7 @@ class RunContext:
             frame.draft = None
             if changed and runner.looks_back:
                 runner.agent.signal()
-        runner.drop_record(frame.node.index)
-        frame.record = runner.record_of(frame.node)
-        frame.count = 0
+        runner.restart_record(frame)
         frame.save(Call(PROGRESS, PROGRESS, "", DONE, stored))
 
     def _node(self) -> Any:
@@ -246,9 +244,9 @@ class RunContext:
         return frame
 
     def _task_frame(self, name: str) -> TaskFrame:
-        frame = self._frame()
-        if not isinstance(frame, TaskFrame):
-            frame.check()
+        frame = CURRENT.get()
+        if type(frame) is not TaskFrame or frame.runner is not self.runner:
+            self._frame().check()
             raise CallRefusedError(f"ctx.{name} needs an async role or an AsyncNode.")
         return frame
 
@@ -258,4 +256,5 @@ class RunContext:
         return self.runner.agent  # type: ignore[return-value]
 
     def _calls(self) -> Calls:
-        return self._agent().calls
+        runner: Any = self.runner
+        return (runner.agent if runner.hosted else self._agent()).calls

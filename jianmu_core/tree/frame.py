@@ -88,10 +88,11 @@ class Frame:
 class TaskFrame(Frame):
     """The frame of one attempt at an async node, which runs in its own task."""
 
-    __slots__ = ("active", "blocked", "done", "error", "over", "result", "task")
+    __slots__ = ("active", "blocked", "coroutine", "done", "error", "over", "result", "task")
 
     record: CallRecord
     task: asyncio.Task[None]
+    coroutine: Any
 
     def __init__(self, runner: ReactiveRunner, node: Node) -> None:
         super().__init__()
@@ -114,15 +115,20 @@ class TaskFrame(Frame):
                 f"Node {self.node.name!r} has ended or was stopped, so it can no longer act."
             )
 
-    def begin(self, kind: str, target: str) -> Call:
-        """Number the next call, and return its record: from an earlier attempt, or new."""
+    def check_caller(self) -> None:
+        """Refuse a call that does not come from the node's own, living task."""
         self.check()
-        if _current_task() is not self.task:
+        if not self.coroutine.cr_running:
             raise CallRefusedError(
                 f"Node {self.node.name!r} made a ctx call from another task or thread, where the "
                 "order of calls could differ after a restart. Make the calls in the node itself, "
                 "as in asyncio.gather(ctx.ask(...), ctx.ask(...)), or use ctx.map."
             )
+
+    def begin(self, kind: str, target: str) -> Call:
+        """Number the next call, and return its record: from an earlier attempt, or new."""
+        if self.over or not self.coroutine.cr_running:
+            self.check_caller()
         number = self.count
         if number >= MAX_CALLS:
             raise LimitError(
@@ -130,7 +136,9 @@ class TaskFrame(Frame):
                 "ctx.map or ctx.save_progress, or split the work over several nodes."
             )
         self.count = number + 1
-        return self._recorded(number, kind, target) or Call(number, kind, target)
+        if number in self.record.calls:
+            return self._recorded(number, kind, target)  # type: ignore[return-value]
+        return Call(number, kind, target)
 
     def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
         call = self.begin(kind, target)
@@ -173,13 +181,6 @@ class EffectFrame(Frame):
     def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
         self.check()
         raise AssertionError
-
-
-def _current_task() -> asyncio.Task[Any] | None:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None
 
 
 CURRENT: ContextVar[Frame | None] = ContextVar("jianmu_frame", default=None)

@@ -47,6 +47,7 @@ class Node(Behaviour):
     namespace: str | None = None
     ports: Mapping[str, str] = {}
 
+    children = ()  # type: ignore[assignment]
     feedback_message = ""
     blackbox_level = common.BlackBoxLevel.NOT_A_BLACKBOX
 
@@ -64,7 +65,6 @@ class Node(Behaviour):
         self.name = type(self).__name__ if name is None else name
         self.status = INVALID
         self.parent = None
-        self.children = []
         if namespace is not None:
             self.namespace = namespace
         if ports is not None:
@@ -165,8 +165,11 @@ class AsyncNode(Node):
         if attempt is None:
             if self.status is not RUNNING and runner.hands:
                 runner.release(self)
-            attempt = self._attempt = runner.tasks[self] = TaskFrame(runner, self)
-            attempt.task = asyncio.get_running_loop().create_task(self._run(attempt))
+            attempt = self._attempt = TaskFrame(runner, self)
+            runner.tasks = runner.tasks or {}
+            runner.tasks[self] = attempt
+            attempt.coroutine = self._run(attempt)
+            attempt.task = asyncio.get_running_loop().create_task(attempt.coroutine)
             runner.agent.task_changed(attempt)
             return RUNNING
         if not attempt.done:

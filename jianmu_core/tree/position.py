@@ -33,7 +33,6 @@ _COUNTERS: dict[type, tuple[str, ...]] = {
     behaviours.Periodic: ("count",),
     behaviours.SuccessEveryN: ("count",),
     behaviours.TickCounter: ("counter",),
-    Node: ("deadline",),
 }
 _STATUSES: dict[type[Behaviour], str] = {
     decorators.OneShot: "final_status",
@@ -89,22 +88,34 @@ def _load_own_state(node: Any, saved: Any) -> None:
 
 def save(nodes: Many[Behaviour], own_states: dict[int, Any] | None) -> dict[str, Any]:
     """The position as JSON data."""
-    details = {}
+    letters, details = [], {}
     for index, node in enumerate(nodes):
-        counters, statuses = _kept(node)
-        detail = {name: value for name in counters if (value := getattr(node, name)) is not None}
-        for name in statuses:
-            detail[name] = _statuses_to_json(getattr(node, name))
-        if node.status is RUNNING:
-            if getattr(node, "current_child", None) is not None:
-                detail["child"] = node.children.index(node.current_child)  # type: ignore[attr-defined]
-            elif isinstance(node, decorators.Timeout):
-                detail["until"] = wall_deadline(node)
-        if own_states and index in own_states:
-            detail["own"] = to_json(own_states[index])
-        if detail:
-            details[str(index)] = detail
-    return {"statuses": "".join([_LETTERS[node.status] for node in nodes]), "details": details}
+        status = node.status
+        letters.append("-" if status is INVALID else status._name_[0])
+        counters, statuses = _kept_by_class.get(type(node)) or _kept(node)
+        saves_own = own_states is not None and index in own_states
+        if status is RUNNING or counters or statuses or saves_own:
+            detail = _detail_of(node, counters, statuses)
+            if saves_own:
+                detail["own"] = to_json(own_states[index])  # type: ignore[index]
+            if detail:
+                details[str(index)] = detail
+    return {"statuses": "".join(letters), "details": details}
+
+
+def _detail_of(node: Any, counters: list[str], statuses: list[str]) -> dict[str, Any]:
+    detail = {name: getattr(node, name) for name in counters}
+    for name in statuses:
+        detail[name] = _statuses_to_json(getattr(node, name))
+    if node.status is not RUNNING:
+        return detail
+    if getattr(node, "current_child", None) is not None:
+        detail["child"] = node.children.index(node.current_child)
+    elif getattr(node, "deadline", None) is not None and isinstance(node, Node):
+        detail["deadline"] = node.deadline
+    elif isinstance(node, decorators.Timeout):
+        detail["until"] = wall_deadline(node)
+    return detail
 
 
 def load(nodes: Many[Behaviour], saved: dict[str, Any]) -> None:
@@ -113,7 +124,7 @@ def load(nodes: Many[Behaviour], saved: dict[str, Any]) -> None:
         node.status = STATUS_OF_LETTER[letter]
         detail = saved["details"].get(str(index), {})
         counters, statuses = _kept(node)
-        for name in counters:
+        for name in (*counters, "deadline"):
             if name in detail:
                 setattr(node, name, detail[name])
         for name in statuses:

@@ -28,6 +28,9 @@ MAX_TREE_DEPTH = 200
 Hand = tuple[Node | None, list[Message]]
 """Messages being handled, and the node that took them. None stands for the run itself."""
 
+_NOTHING: Any = {}
+"""Stands in for a dict that most agents never use. It is replaced, never added to."""
+
 logger = logging.getLogger("jianmu")
 
 
@@ -70,8 +73,8 @@ class ReactiveRunner:
         self.agent = Alone.NOBODY
         self.hosted = self.closed = False
         self.hands: list[Hand] = []
-        self.tasks: dict[AsyncNode, TaskFrame] = {}
-        self.records: dict[int, CallRecord] = {}
+        self.tasks: dict[AsyncNode, TaskFrame] = _NOTHING
+        self.records: dict[int, CallRecord] = _NOTHING
         self.dropped_records: tuple[int, ...] = ()
         """Nodes whose dropped record is still in the store."""
         self.own_states: dict[int, Any] | None = None
@@ -203,8 +206,20 @@ class ReactiveRunner:
         """The node's record of calls, which is made if it has none."""
         record = self.records.get(node.index)
         if record is None:
+            self.records = self.records or {}
             record = self.records[node.index] = CallRecord()
         return record
+
+    def restart_record(self, frame: TaskFrame) -> None:
+        """Forget the calls of a node that goes on."""
+        record = frame.record
+        if record.open or record.stored:
+            self.drop_record(frame.node.index)
+            frame.record = self.record_of(frame.node)
+        else:
+            record.calls.clear()
+            record.changed.clear()
+        frame.count = 0
 
     def drop_record(self, index: int) -> None:
         """Forget the calls of one node."""

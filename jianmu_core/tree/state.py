@@ -165,6 +165,8 @@ class StateManager:
 
     def publish(self, draft: Draft) -> bool:
         """Apply a node's writes, all or none, and say whether there were any."""
+        if not (draft.writes or draft.lent or draft.appends):
+            return False
         if draft.lent:
             for key in [key for key in draft.lent if type(key) is str]:
                 self._settle(key, draft)
