@@ -57,7 +57,7 @@ def _chosen(names: list[str]) -> list[Benchmark]:
 
 
 def _in_cpu_time(samples: Samples) -> Samples:
-    swaps = {"us": "cpu_us", "stall_ms": "stall_cpu_ms"}
+    swaps = {"us": "cpu_us", "wall_s": "cpu_s", "stall_ms": "stall_cpu_ms"}
     return {
         key: [{name: run[swaps.get(name, name)] for name in run} for run in runs]
         for key, runs in samples.items()

@@ -52,6 +52,11 @@ def _react() -> Benchmark:
     return Benchmark("react", [*rows, Growth("ReAct step, in a run of n", at[100], at[1000], 1)])
 
 
+def _crowd() -> Benchmark:
+    title = "1,000 concurrent model agents, until the last ends"
+    return Benchmark("crowd", versus(title, ours("crowd", 1000), {FRAMEWORK: 2}, "wall_s"))
+
+
 def _spawn() -> Benchmark:
     case, used = ours("spawn", 10_000), "Memory of an agent that has answered once"
     rows = versus("Spawn and ask, each of 10,000 agents", case, {AUTOGEN: 4})
@@ -136,7 +141,7 @@ _PEERS = [
     _spawn(),
     _idle(),
     _react(),
-    compared("crowd", 1000, "1,000 concurrent model agents, a step", {FRAMEWORK: 2}),
+    _crowd(),
     _sdk(),
     compared("sqlite_hop", 300, "Durable hop on SQLite, 1 pair", {LANGGRAPH: 2, DBOS: None}),
     compared("sqlite_hops", 20, "Durable hop on SQLite, 50 pairs", {LANGGRAPH: 10}),
@@ -174,6 +179,9 @@ _WIDE = [
     tenfold("subscriptions", 200, "One agent on n topics, on SQLite: a message"),
     tenfold("backlog_grows", 500, "One `WaitMessage(match=)` refusing n arrivals: an arrival"),
     tenfold("backlog_picks", 500, "New waits behind a backlog of n: a message examined"),
+    tenfold("beside_sleepers", 300, "`team.run` beside n sleeping agents: a job"),
+    tenfold("streams", 100, "n `team.stream` calls at once: a call"),
+    tenfold("full_mailbox", 100, "n callers waiting for room in one mailbox: a send"),
     tenfold("stepping", 200, "Manual stepping of n agents: a step"),
     tenfold("kill_family", 300, "Killing a family of n on SQLite: an agent"),
     tenfold("snapshot", 100, "Saving and restoring a snapshot of n agents: an agent"),

@@ -9,7 +9,7 @@ from contrib.benchmarks.catalog import BENCHMARKS
 from contrib.benchmarks.results import Results
 from contrib.benchmarks.rows import SIDES, Case, Growth, Reading, Row, Samples, Versus, ratios
 
-_UNITS = {"us": " µs", "ms": " ms", "kb": " KB", "mb": " MB", "growth": "×"}
+_UNITS = {"us": " µs", "s": " s", "ms": " ms", "kb": " KB", "mb": " MB", "growth": "×"}
 _VERDICTS = {True: "met", False: "**missed**", None: ""}
 
 

@@ -1,6 +1,7 @@
 """The loopback servers that some benchmarks need. They are the ones that the tests use."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,7 @@ def _model_server() -> Iterator[str]:
 
     script = Script(SDK_STEPS)
 
-    def respond(request: Any) -> Any:
+    def next_step(request: Any) -> Any:
         server.requests.clear()
         last = int(request.last) if request.results else 0
         if last < script.steps:
@@ -36,7 +37,16 @@ def _model_server() -> Iterator[str]:
         # The caller checks this count, so a side that trims its history cannot pass.
         return f"{script.answer} after {sum(PAYLOAD in text for _, text in request.turns)}"
 
-    with ModelServer(respond) as server:
+    class Server(ModelServer):
+        def respond(self, request: Any) -> Any:
+            response = super().respond(request)
+            # OpenAI always sends these fields, and the peers' clients read them.
+            if usage := (response.body or {}).get("usage"):
+                usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
+                response.body.update(created=int(time.time()), model=request.body["model"])
+            return response
+
+    with Server(next_step) as server:
         yield server.base_urls["openai"]
 
 

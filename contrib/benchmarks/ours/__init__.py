@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from contrib.benchmarks.harness import Workload
 
 # The kernel's come first, so that finding one of them imports no model plugin.
-_MODULES = ("messaging", "scale", "trees", "data", "control", "stalls")
+_MODULES = (
+    "messaging",
+    "scale",
+    "trees",
+    "data",
+    "control",
+    "callers",
+    "stalls",
+    "interfaces",
+    "models",
+)
 
 
 def workloads() -> Iterator[tuple[str, Workload]]:

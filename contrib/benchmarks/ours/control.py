@@ -1,13 +1,13 @@
 """What the calling program does to a whole team: step, kill, snapshot and watch it."""
 
 from collections import Counter
-from functools import partial
 
 from contrib.benchmarks.harness import PAYLOAD, Meter, Tally, Workload, expect
 from contrib.benchmarks.ours.parts import Count, Handler, Rally, echo, sqlite_team
 from jianmu_core import AgentEvent, AgentTeam
 
 _ROUNDS = 3
+_CHILDREN_EACH = 10
 
 
 async def stepping(n: int, meter: Meter) -> int:
@@ -26,11 +26,11 @@ async def stepping(n: int, meter: Meter) -> int:
     return tally.count
 
 
-async def kill_family(n: int, meter: Meter, children_each: int = 10) -> int:
+async def kill_family(n: int, meter: Meter) -> int:
     async with sqlite_team(echo) as team:
         family = [team.spawn("echo")]
         for number in range(n - 1):
-            parent_id = family[number // children_each]
+            parent_id = family[number // _CHILDREN_EACH]
             family.append(team.spawn("echo", None, parent_id, "attached", groups=["family"]))
         await team.wait_idle()
         with meter.with_stalls():
@@ -69,8 +69,6 @@ async def subscriber(n: int, meter: Meter) -> int:
 WORKLOADS: dict[str, Workload] = {
     "stepping": stepping,
     "kill_family": kill_family,
-    "kill_chain": partial(kill_family, children_each=1),
-    "kill_brood": partial(kill_family, children_each=10**9),
     "snapshot": snapshot,
     "subscriber": subscriber,
 }

@@ -57,6 +57,12 @@ def echo(profile: AgentProfile, state: StateManager, ctx: RunContext) -> None:
     ctx.reply(content(ctx))
 
 
+@role
+async def boss(profile: AgentProfile, state: StateManager, ctx: RunContext) -> dict[str, object]:
+    reply = await ctx.ask(profile.task, to_agent_id=ctx.spawn("echo"))
+    return {"output": reply.content}
+
+
 class Rally:
     """Pairs of three-node trees, each pair passing one message to and fro *n* times."""
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 from contrib.benchmarks.harness import PAYLOAD, Meter, Workload, expect, memory_kb, scratch_file
-from contrib.benchmarks.ours.parts import Rally, echo
-from jianmu_core import AgentProfile, AgentTeam, RunContext, StateManager, open_store, role
+from contrib.benchmarks.ours.parts import Rally, boss, echo
+from jianmu_core import AgentTeam, open_store
 
 _MB = 1024 / 1e6
 _PARTS = 10
@@ -90,12 +90,6 @@ def _open_and_ask(store: str, agent_id: str) -> float:
     reply, seconds = subprocess.check_output(command, text=True).split()
     expect("the reply after opening", reply, "awake")
     return float(seconds)
-
-
-@role
-async def boss(profile: AgentProfile, state: StateManager, ctx: RunContext) -> dict[str, object]:
-    reply = await ctx.ask(profile.task, to_agent_id=ctx.spawn("echo"))
-    return {"output": reply.content}
 
 
 async def sessions(n: int, meter: Meter) -> int:

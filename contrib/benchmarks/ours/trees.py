@@ -114,11 +114,10 @@ async def tree(
     n: int,
     meter: Meter,
     runs: int = _RUNS,
-    durable: bool = False,
 ) -> int:
     tally = Tally()
     worker = Handler("worker", lambda _: shape(tally, n))
-    async with sqlite_team(worker) if durable else AgentTeam([worker]) as team:
+    async with AgentTeam([worker]) as team:
         await _broadcast(team, 1, runs, meter)
     expect("leaves run", tally.count, n * runs)
     return tally.count
@@ -135,6 +134,5 @@ WORKLOADS: dict[str, Workload] = {
     "deep_tree": partial(tree, _deep),
     "wide_tree": partial(tree, _wide),
     "wide_async_tree": partial(tree, _wide_async, runs=5),
-    "wide_async_tree_sqlite": partial(tree, _wide_async, runs=2, durable=True),
     "parallel_tree": partial(tree, _parallel, runs=5),
 }
