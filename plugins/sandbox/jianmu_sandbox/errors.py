@@ -1,0 +1,15 @@
+"""The errors of a sandbox."""
+
+from jianmu_core import JianmuError, NotAllowedError
+
+
+class SandboxError(JianmuError):
+    """A file could not be read or written, or a command could not be started."""
+
+
+class OutsideSandboxError(SandboxError, NotAllowedError):
+    """A path, an action or a child's settings go beyond what the sandbox allows."""
+
+
+class NoIsolationError(SandboxError):
+    """This machine cannot isolate a command, so the command was not run."""

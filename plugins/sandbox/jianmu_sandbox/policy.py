@@ -1,0 +1,143 @@
+"""What one agent's sandbox allows: its own settings, narrowed by its parent's."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jianmu_core import AgentProfile
+from jianmu_sandbox.errors import OutsideSandboxError
+from jianmu_sandbox.spec import SandboxSpec, read_spec
+
+METADATA_KEY = "jianmu_sandbox"
+
+_DEFAULT_WORKSPACE = ".jianmu/workspaces/{session}"
+_RIGHTS = ("enabled", "commands", "network", "python")
+_LIMITS = ("timeout", "memory", "max_processes", "max_output", "max_file_size")
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """A sandbox's settings in full. Its paths are absolute, and hold no links."""
+
+    workspace: Path
+    enabled: bool = True
+    read_only: bool = False
+    commands: bool = True
+    network: bool = False
+    python: bool = False
+    mounts: tuple[Path, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    pass_env: tuple[str, ...] = ()
+    timeout: float = 60.0
+    memory: int = 2**30
+    max_processes: int = 256
+    max_output: int = 32 * 2**10
+    max_file_size: int = 256 * 2**20
+
+    @classmethod
+    def of(cls, spec: SandboxSpec, base: Path, session_id: str, parent: Policy | None) -> Policy:
+        """Fill in *spec*, whose paths are relative to *base*, and keep it within *parent*."""
+        given = spec.model_dump(exclude_none=True)
+        if spec.workspace is not None or parent is None:
+            path = str(spec.workspace or _DEFAULT_WORKSPACE)
+            given["workspace"] = _real(base, path.replace("{session}", _folder_name(session_id)))
+        if spec.mounts is not None:
+            given["mounts"] = tuple(_real(base, each) for each in spec.mounts)
+        if spec.pass_env is not None:
+            given["pass_env"] = tuple(spec.pass_env)
+        if parent is None:
+            return cls(**given)
+        return dataclasses.replace(parent, **given)._within(parent)
+
+    def _within(self, parent: Policy) -> Policy:
+        # A limit can be lowered to the parent's, but a folder elsewhere has no narrower form.
+        _check_inside("workspace", self.workspace, (parent.workspace,))
+        for mount in self.mounts:
+            _check_inside("mount", mount, (parent.workspace, *parent.mounts))
+        lesser = {
+            name: min(getattr(self, name), getattr(parent, name)) for name in (*_RIGHTS, *_LIMITS)
+        }
+        return dataclasses.replace(
+            self,
+            read_only=self.read_only or parent.read_only,
+            env=parent.env | self.env,
+            pass_env=tuple(name for name in self.pass_env if name in parent.pass_env),
+            **lesser,
+        )
+
+    def to_json(self, project: Path | None) -> dict[str, Any]:
+        """The stored form. Paths inside *project* are relative, so that it can be moved."""
+
+        def stored(path: Path) -> str:
+            inside = project is not None and path.is_relative_to(project)
+            return os.path.relpath(path, project) if inside else str(path)
+
+        return dataclasses.asdict(self) | {
+            "workspace": stored(self.workspace),
+            "mounts": [stored(each) for each in self.mounts],
+            "pass_env": list(self.pass_env),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], base: Path) -> Policy:
+        """Undo `to_json`. Links are not resolved again: an agent may have made one since."""
+        converted = {
+            "workspace": base / stored["workspace"],
+            "mounts": tuple(base / each for each in stored["mounts"]),
+            "pass_env": tuple(stored["pass_env"]),
+        }
+        return cls(**stored | converted)
+
+
+def stored_policy(runtime: Any, profile: AgentProfile) -> dict[str, Any]:
+    """An agent's policy as JSON. It is empty if the agent has no sandbox.
+
+    It is worked out when the agent is spawned and kept in its profile. So the parent's policy
+    already holds those of all ancestors, and killing an ancestor widens nothing.
+    """
+    given = (profile.metadata.get("constraints") or {}).get("sandbox")
+    if given is None:
+        return {}
+    kept = profile.metadata.get(METADATA_KEY)
+    # Metadata that was copied from another agent does not count.
+    if kept is None or kept.get("agent_id") != profile.id:
+        base, parent = base_dir(runtime), None
+        if profile.parent_id is not None:
+            inherited = stored_policy(runtime, runtime.get_profile(profile.parent_id))
+            parent = Policy.from_json(inherited, base) if inherited else None
+        policy = Policy.of(read_spec(given, "sandbox"), base, runtime.session_id, parent)
+        project = base if runtime.options.project_dir else None
+        kept = {"agent_id": profile.id, "policy": policy.to_json(project)}
+        profile.metadata[METADATA_KEY] = kept
+    return kept["policy"]  # type: ignore[no-any-return]
+
+
+def base_dir(runtime: Any) -> Path:
+    """The folder that relative paths start from."""
+    return Path(runtime.options.project_dir or ".").resolve()
+
+
+def _real(base: Path, path: str | Path) -> Path:
+    return Path(os.path.realpath(base / Path(path).expanduser()))
+
+
+def _folder_name(session_id: str) -> str:
+    """A session may have any name, and no two may share a folder even where case is ignored."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", session_id):
+        return session_id
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", session_id)[:40]
+    return f"{readable}.{hashlib.sha256(session_id.encode()).hexdigest()[:24]}"
+
+
+def _check_inside(what: str, path: Path, allowed: tuple[Path, ...]) -> None:
+    if not any(path.is_relative_to(folder) for folder in allowed):
+        raise OutsideSandboxError(
+            f"A child's sandbox cannot be wider than its parent's: the {what} {path} is not "
+            f"inside {' or '.join(map(str, allowed))}."
+        )

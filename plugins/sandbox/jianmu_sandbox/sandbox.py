@@ -1,0 +1,199 @@
+"""`ctx.sandbox`: one agent's files and commands."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from jianmu_sandbox import files
+from jianmu_sandbox.errors import OutsideSandboxError, SandboxError
+from jianmu_sandbox.paths import SKILLS, WORKSPACE, Place, explained, locate, opened_folder
+from jianmu_sandbox.policy import Policy
+from jianmu_sandbox.spec import read_spec
+
+if TYPE_CHECKING:
+    from jianmu_sandbox.commands import CommandResult
+
+MAX_LINE_LENGTH = 1_000_000
+_MATCH_SHOWN = 300
+
+
+class Sandbox:
+    """Files inside one workspace, and commands that see nothing else of the machine.
+
+    The file methods block, as suits a sync tool or effect, which runs in a thread.
+    """
+
+    def __init__(self, policy: Policy, bubblewrap: str = "bwrap") -> None:
+        self.policy = policy
+        self._bubblewrap = bubblewrap
+        self._roots = {WORKSPACE: policy.workspace}
+
+    @classmethod
+    def open(cls, workspace: str | os.PathLike[str], **settings: Any) -> Sandbox:
+        """A sandbox that belongs to no agent. *settings* are those of `SandboxSpec`."""
+        spec = read_spec({"workspace": workspace, **settings})
+        return cls(Policy.of(spec, Path.cwd(), "default", None))
+
+    @property
+    def workspace(self) -> Path:
+        """The real folder. It is made at first use."""
+        return self.policy.workspace
+
+    def mount_skill(self, name: str, folder: str | os.PathLike[str]) -> str:
+        """Let the agent read *folder*, and return the path at which it sees it."""
+        if not re.fullmatch(r"[^/\0]{1,80}", name) or name in (".", ".."):
+            raise SandboxError(f"A skill's name must be usable as a folder's, unlike {name!r}.")
+        given = Path(folder).absolute()
+        # A link inside the workspace may be a command's work, so it is not followed.
+        real = given if given.is_relative_to(self.workspace) and ".." not in given.parts else None
+        # A new dict, since a tool in another thread may be reading the old one.
+        self._roots = {**self._roots, SKILLS / name: real or given.resolve()}
+        return str(SKILLS / name)
+
+    def read_bytes(self, path: str, limit: int | None = None) -> bytes:
+        """A whole file, which may be no larger than *limit* or `max_file_size`."""
+        limit = min(limit or self.policy.max_file_size, self.policy.max_file_size)
+        with explained(path), files.open_file(self._locate(path).real) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise SandboxError(f"{path!r} is larger than {limit:,} bytes.")
+            return file.read(size)
+
+    def read_text(self, path: str) -> str:
+        """A whole UTF-8 file, with its line ends as they are."""
+        try:
+            return self.read_bytes(path).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise SandboxError(f"{path!r} is not UTF-8 text.") from None
+
+    def lines(self, path: str) -> Iterator[str]:
+        """A text file's lines, read as they are needed. A very long line comes in pieces."""
+        with explained(path):
+            yield from _lines(self._locate(path))
+
+    def write(self, path: str, content: str | bytes) -> None:
+        """Create or replace a file, and the folders that lead to it."""
+        with explained(path):
+            place = self._locate(path)
+            if self.policy.read_only or not place.in_workspace:
+                raise OutsideSandboxError(f"{path!r} is read-only.")
+            if place.real == self.workspace or path.endswith("/"):
+                raise SandboxError(f"{path!r} names a folder. Give a file's path.")
+            data = content.encode() if isinstance(content, str) else content
+            if len(data) > self.policy.max_file_size:
+                raise SandboxError(f"A file has at most {self.policy.max_file_size:,} bytes.")
+            files.replace_file(place.real, data)
+
+    def list_files(self, path: str = ".", pattern: str | None = None) -> Iterator[str]:
+        """A folder's entries or, with a *pattern* such as `*.py`, the matches at any depth.
+
+        A folder's name ends in `/`.
+        """
+        with explained(path):
+            for place, status in self._walk(self._locate(path), pattern):
+                yield f"{_printable(place)}{'/' if stat.S_ISDIR(status.st_mode) else ''}"
+
+    def search(self, expression: str, path: str = ".", pattern: str = "*") -> Iterator[str]:
+        """Each line that matches a regular expression, as `path:number: text`."""
+        # Unlike `re`, it can be stopped when an expression backtracks without end.
+        import regex  # type: ignore[import-untyped]
+
+        try:
+            search = regex.compile(expression).search
+        except regex.error as error:
+            raise SandboxError(f"{expression!r} is not a regular expression: {error}.") from None
+        deadline = time.monotonic() + self.policy.timeout
+        with explained(path):
+            for place, number, line in self._numbered_lines(self._locate(path), pattern):
+                try:
+                    match = search(line, timeout=self._time_left(deadline), concurrent=True)
+                except TimeoutError:
+                    raise self._too_slow() from None
+                if match:
+                    start = max(0, match.start() - _MATCH_SHOWN // 2)
+                    yield f"{_printable(place)}:{number}: {line[start : start + _MATCH_SHOWN]}"
+
+    async def run(
+        self, command: str | Sequence[str], timeout: float | None = None
+    ) -> CommandResult:
+        """Run a shell line, or a program and its arguments, in the workspace.
+
+        *timeout* can only shorten the sandbox's own. Where the command cannot be isolated, this
+        raises `NoIsolationError`.
+        """
+        from jianmu_sandbox import commands
+
+        with explained("."):
+            self._prepare()
+        if not self.policy.commands:
+            raise OutsideSandboxError("This sandbox runs no commands.")
+        words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
+        seconds = self.policy.timeout if timeout is None else min(timeout, self.policy.timeout)
+        return await commands.run(self._bubblewrap, self.policy, self._roots, words, seconds)
+
+    def _prepare(self) -> None:
+        if not self.policy.enabled:
+            raise OutsideSandboxError("This agent's sandbox is turned off.")
+        with opened_folder(self.workspace, create=True):
+            pass
+
+    def _locate(self, path: str) -> Place:
+        self._prepare()
+        return locate(path, self._roots)
+
+    def _walk(self, start: Place, pattern: str | None) -> Iterator[tuple[Place, os.stat_result]]:
+        deadline = time.monotonic() + self.policy.timeout
+        # `match` compares from the right, so a leading `**/` adds nothing.
+        wanted = (pattern or "*").removeprefix("./").removeprefix("**/") or "*"
+        for place, status in files.walk(start, files.MAX_DEPTH if pattern else 1):
+            self._time_left(deadline)
+            if _matches(place.shown, wanted):
+                yield place, status
+
+    def _numbered_lines(self, start: Place, pattern: str) -> Iterator[tuple[Place, int, str]]:
+        whole_folder = start.real.is_dir()
+        found = (each for each, _ in self._walk(start, pattern or "*")) if whole_folder else [start]
+        for place in found:
+            # In a folder, whatever is not readable text is passed over.
+            with contextlib.suppress(*((OSError, SandboxError) if whole_folder else ())):
+                number = 1
+                for line in _lines(place):
+                    yield place, number, line.rstrip("\n")
+                    number += line.endswith("\n")
+
+    def _time_left(self, deadline: float) -> float:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise self._too_slow()
+        return left
+
+    def _too_slow(self) -> SandboxError:
+        return SandboxError(f"The search took more than {self.policy.timeout:g} s. Narrow it.")
+
+
+def _lines(place: Place) -> Iterator[str]:
+    with files.open_file(place.real) as file:
+        if files.is_binary(file):
+            raise SandboxError(f"{_printable(place)!r} is not UTF-8 text.")
+        with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
+            while line := text.readline(MAX_LINE_LENGTH):
+                yield line
+
+
+def _matches(path: PurePosixPath, pattern: str) -> bool:
+    folder, any_depth, rest = pattern.partition("/**/")
+    if not any_depth:
+        return path.match(pattern)
+    return path.match(rest or "*") and any(each.match(folder) for each in path.parents)
+
+
+def _printable(place: Place) -> str:
+    """A file's name need not be UTF-8, but a model's input must be."""
+    return os.fsencode(place.shown).decode(errors="replace")
