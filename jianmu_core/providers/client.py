@@ -21,17 +21,22 @@ from urllib.parse import urlsplit
 from jianmu_core.contracts.errors import ConfigError, ModelError, SetupError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.models import ModelDelta, ModelRequest, ModelResponse, Usage
+from jianmu_core.providers.calling import (
+    forces_a_call,
+    misses_the_call,
+    take_written_calls,
+    without_force,
+)
 from jianmu_core.providers.content import Json, to_json
 from jianmu_core.providers.costs import Tokens, estimated, price_list, priced
 from jianmu_core.providers.failures import AttemptError, NoServiceError, backoff, from_sdk
 from jianmu_core.providers.options import count, flag, mapping, number, wrong_option
-from jianmu_core.providers.reminders import forces_a_call, review, told, without_force
 from jianmu_core.providers.sharing import Connection, Endpoint, shared_endpoint
 
 logger = logging.getLogger("jianmu.models")
 
 _Items = AsyncGenerator[ModelDelta | ModelResponse, None]
-_MOST_REMINDERS = 2
+_MOST_MISSES = 2
 
 
 class Exchange(Protocol):
@@ -52,6 +57,7 @@ class Exchange(Protocol):
 @dataclass(slots=True)
 class _Tries:
     failures: int = 0
+    misses: int = 0
     rate_limits: int = 0
     waited: float = 0
 
@@ -172,14 +178,13 @@ class ProviderClient(ABC):
     async def _answer(self, request: ModelRequest, stream: bool) -> _Items:
         key = self._checked_key()
         endpoint = shared_endpoint(self.provider, self.base_url, self.model, key)
-        tries, spent, reminders = _Tries(), Usage(), 0
-        refused = set(endpoint.refused)
-        reminder = None
+        tries, spent = _Tries(), Usage()
+        refused: set[str] = set()
         while True:
             refused |= endpoint.refused
             forced = "tool_choice" in refused and forces_a_call(request)
-            asked = without_force(request) if forced else request
-            exchange = self.exchange(told(asked, reminder), stream, refused)
+            asked = without_force(request, tries.misses) if forced else request
+            exchange = self.exchange(asked, stream, refused)
             response, shown, delay = None, False, 0.0
             try:
                 async with contextlib.aclosing(self._attempt(exchange, key, endpoint)) as items:
@@ -197,17 +202,13 @@ class ProviderClient(ABC):
                     (endpoint.refused if self.remembers(feature) else refused).add(feature)
             if response is not None:
                 spent.add(response.usage)
-                reminder = review(
-                    request,
-                    response,
-                    self.reasoning(response),
-                    forced=forced,
-                    text_calls=self._text_tool_calls,
-                )
-                if reminder is None or reminders == _MOST_REMINDERS:
+                if self._text_tool_calls and request.tools and request.tool_choice != "none":
+                    take_written_calls(response, self.reasoning(response))
+                if forced and tries.misses < _MOST_MISSES and misses_the_call(request, response):
+                    tries.misses += 1
+                else:
                     yield dataclasses.replace(response, usage=spent)
                     return
-                reminders += 1
             if shown:
                 yield ModelDelta(reset=True)
             await asyncio.sleep(delay)

@@ -9,11 +9,13 @@ from typing import Literal
 import pydantic
 import pytest
 
+from jianmu.swarm import SwarmRole
 from jianmu_core import (
     AgentTeam,
     ConfigError,
     Message,
     ModelRequest,
+    SetupError,
     Tool,
     ToolCall,
     image_part,
@@ -162,15 +164,30 @@ class ConversationContract(Fixtures):
         await answer(client, forced)
         assert ["tool_choice" in each.body for each in server.requests] == [True, *[False] * 3]
 
-    async def test_a_call_hidden_in_reasoning_is_asked_for_again(self, server, client):
-        server.script += [Reply(reasoning=WRITTEN_CALL), call("add", a=5, b=6)]
-        assert (await answer(client, SUM)).tool_calls[0].arguments == {"a": 5, "b": 6}
-        assert "inside your reasoning" in server.requests[1].last
-
     async def test_asking_again_is_bounded_and_all_of_it_is_charged(self, server, make):
-        server.script = lambda request: Reply(reasoning=WRITTEN_CALL)
-        response = await answer(make(), SUM)
-        assert (len(server.requests), response.usage.output_tokens) == (3, 15)
+        server.script += [error(400, "tool_choice is not supported"), "No.", "No.", "Never."]
+        response = await answer(make(), ModelRequest(SUM.messages, [add], "required"))
+        assert (response.content, response.usage.output_tokens) == ("Never.", 15)
+
+    async def test_an_agent_asks_again_for_a_call_hidden_in_reasoning(self, server, client):
+        server.script += [Reply(reasoning=WRITTEN_CALL), call("add", a=5, b=6), "It is 11."]
+        async with AgentTeam(roles=[SwarmRole("adder", model_client=client, tools=[add])]) as team:
+            assert (await team.run("adder", "Add 5 and 6.")).output == "It is 11."
+        assert server.requests[-1].results == ["11"]
+
+    async def test_reasoning_survives_a_restart(self, server, client, tmp_path):
+        async def run():
+            roles = [SwarmRole("adder", model_client=client, tools=[add])]
+            async with AgentTeam(roles=roles, store=f"sqlite:///{tmp_path}/team.db") as team:
+                return (await team.run("adder", "Add 5 and 6.", agent_id="job")).output
+
+        thinking = Reply(calls=[call("add", a=5, b=6)], reasoning="I had better use the tool.")
+        server.script += [thinking, error(402, "No credit"), "It is 11."]
+        with pytest.raises(SetupError):
+            await run()
+        assert await run() == "It is 11."
+        assert server.requests[2].body == server.requests[1].body
+        assert thinking.reasoning in str(server.requests[2].body)
 
     async def test_a_call_written_as_text_runs_only_by_opt_in(self, server, make):
         text = f"Adding. {WRITTEN_CALL}\n{WRITTEN_CALL}\nThe result is 4. {WRITTEN_CALL}"
