@@ -88,9 +88,9 @@ from jianmu_core.runtime.explain import Explanation, Wait
 from jianmu_core.runtime.front import AgentRuntime
 from jianmu_core.runtime.host import Host as AgentHost
 from jianmu_core.runtime.jobs import RunResult
+from jianmu_core.runtime.liveness import Activity
 from jianmu_core.runtime.options import RuntimeOptions
 from jianmu_core.runtime.telemetry import TelemetryHub
-from jianmu_core.runtime.watch import Activity
 from jianmu_core.team import AgentTeam, AgentTeamDefaults
 from jianmu_core.tools import tool
 from jianmu_core.tree.actions import SendMessage, SpawnAgent

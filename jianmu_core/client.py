@@ -15,7 +15,7 @@ from jianmu_core.contracts.errors import WaitTimeoutError, unknown_name
 from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.ids import new_id
-from jianmu_core.contracts.messages import USER, DeadLetter, Message
+from jianmu_core.contracts.messages import DeadLetter, Message
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, BudgetSpec
 from jianmu_core.contracts.stores import COMMAND_PREFIX, MessageStore
@@ -26,11 +26,12 @@ from jianmu_core.reading import AgentInfo, NodeInfo, SessionView
 from jianmu_core.runtime import snapshots
 from jianmu_core.runtime.asks import timed_out
 from jianmu_core.runtime.eventlog import read_events
-from jianmu_core.runtime.events import reply_event
+from jianmu_core.runtime.events import is_reply_to_user, reply_event
 from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.jobs import RunResult
 from jianmu_core.runtime.options import check_name, check_seconds
 from jianmu_core.runtime.router import check_targets
+from jianmu_core.tree.state import StateManager
 
 T = TypeVar("T")
 
@@ -230,8 +231,8 @@ class Client:
         agent_id = agent_id or new_id()
         command_id = await self._enqueue("run", role=role, task=task, agent_id=agent_id, **options)
         await self._result(command_id, wait_for_owner=True)
-        state = await self.state(agent_id)
-        return RunResult(agent_id, state.get("output"), state, await self.usage(agent_id))
+        state = StateManager(initial=await self.state(agent_id))
+        return RunResult(agent_id, state, await self.usage(agent_id))
 
     async def send(
         self,
@@ -300,9 +301,9 @@ class Client:
                 while request is not None and (events := await self.events(last)):
                     last = events[-1].payload["number"]
                     for event in events:
-                        payload = event.payload
-                        is_the_reply = payload.get("reply_to") and payload["to_agent_id"] == USER
-                        if payload["request_id"] == request[1] and not is_the_reply:
+                        if event.payload["request_id"] == request[1] and not is_reply_to_user(
+                            event
+                        ):
                             yield event
                     if len(events) < 1000:
                         break

@@ -21,6 +21,7 @@ from jianmu_core.runtime.events import reply_event
 from jianmu_core.runtime.front import AgentRuntime, node_frame
 from jianmu_core.runtime.jobs import RunResult
 from jianmu_core.runtime.session import Session
+from jianmu_core.runtime.streams import Streams
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class AgentTeam:
 
     def __init__(self, roles: Any = None, **options: Any) -> None:
         self.runtime = runtime = AgentRuntime(roles, **options)
+        self._streams = Streams(runtime.event_bus)
         self.spawn = runtime.spawn
         self.save_snapshot = runtime.save_snapshot
         self.restore_snapshot = runtime.restore_snapshot
@@ -131,15 +133,12 @@ class AgentTeam:
         events: asyncio.Queue[AgentEvent | None] = asyncio.Queue()
         request_ids: list[str | None] = []
 
-        def collect(event: AgentEvent) -> None:
-            payload = event.payload
-            is_the_reply = payload.get("reply_to") and payload.get("to_agent_id") == USER
-            if payload.get("request_id") in request_ids and not is_the_reply:
-                events.put_nowait(event)
+        def follow(request_id: str | None) -> None:
+            request_ids.append(request_id)
+            self._streams.open(request_id, events)
 
-        unsubscribe = self.runtime.subscribe_events(collect)
         asking = asyncio.create_task(
-            session.outside.ask(content, to_agent_id, timeout, dedupe_key, request_ids.append)
+            session.outside.ask(content, to_agent_id, timeout, dedupe_key, follow)
         )
         asking.add_done_callback(lambda _: events.put_nowait(None))
         try:
@@ -147,7 +146,8 @@ class AgentTeam:
                 yield event
             yield reply_event(asking.result(), self.session_id)
         finally:
-            unsubscribe()
+            for request_id in request_ids:
+                self._streams.close(request_id, events)
             asking.cancel()
             await asyncio.gather(asking, return_exceptions=True)
 

@@ -41,6 +41,7 @@ class _Invocation:
     as_json: bool
     quiet: bool
     session: str = ""
+    opened: bool = False
 
     def suggest(self, *words: str) -> str:
         where = ["--session", self.session]
@@ -208,6 +209,7 @@ def _attend(
                 kit.say(f"Session {call.session}")
                 await stack.enter_async_context(progress.following(team.runtime))
             await stack.enter_async_context(team)
+            call.opened = True
             deciding = asyncio.create_task(decide_approvals(team.runtime, progress, call.suggest))
             stack.callback(deciding.cancel)
             agent_id, output = await work(team)
@@ -220,12 +222,13 @@ def _attend(
         kit.run_until_signal(attended())
     except kit.Interrupted:
         _print_ending(call, "interrupted", None)
-        kit.say(f"\nStopped. Nothing is lost. To continue: {call.suggest('resume')}")
+        if call.opened:
+            kit.say(f"\nStopped. Nothing is lost. To continue: {call.suggest('resume')}")
         raise
     except JianmuError as error:
         code = kit.exit_code_of(error)
         _print_ending(call, "waiting" if code is kit.Exit.WAITING else "failed", str(error))
-        if code is not kit.Exit.WAITING:
+        if code is not kit.Exit.WAITING or not call.opened:
             raise
         kit.say(
             f"Error: {error}\nNothing is lost. Once that is dealt with: {call.suggest('resume')}"

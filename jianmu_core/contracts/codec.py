@@ -22,7 +22,7 @@ from urllib.parse import quote
 from uuid import UUID
 
 from jianmu_core.contracts.errors import FormatError
-from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, Message, ToolCall
+from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, CheckedCalls, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
 
@@ -164,11 +164,11 @@ def to_json(value: Any) -> Any:
     kind = type(value)
     if kind in _PLAIN or (kind is float and math.isfinite(value)):
         return value
-    if kind is list:
+    if kind is list or kind is CheckedCalls:
         return _each_to_json(value)
     if kind is dict and "$" not in value and all(type(key) is str for key in value):
         return {key: item if type(item) in _PLAIN else to_json(item) for key, item in value.items()}
-    if value is NO_FIELDS or value is NO_CALLS:
+    if value is NO_FIELDS:
         return value
     tag, write = _WRITERS[kind]
     return {"$": tag, "v": write(value)}

@@ -20,13 +20,16 @@ class _NoFields(dict[str, Any]):
     __setitem__ = __ior__ = update = setdefault = _refuse_change
 
 
-class _NoCalls(list[Any]):
+class CheckedCalls(list[Any]):
+    """Tool calls that are in their stored form, and so need not be checked or copied again."""
+
+    __slots__ = ()
     __iadd__ = __setitem__ = append = extend = insert = _refuse_change
 
 
 # Most messages have none of these. Sharing them spares the collector three objects for each.
 NO_FIELDS: dict[str, Any] = _NoFields()
-NO_CALLS: list[Any] = _NoCalls()
+NO_CALLS: list[Any] = CheckedCalls()
 
 
 @dataclass(slots=True)

@@ -50,7 +50,7 @@ class ModelRequest:
 
 @dataclass(slots=True)
 class ModelResponse:
-    """A model's answer. `extra` holds opaque fields that go back to the same provider."""
+    """A model's answer, read-only. `extra` holds opaque fields for the same provider."""
 
     content: Any = ""
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -19,7 +19,7 @@ from typing import Any
 from uuid import UUID
 
 from jianmu_core.contracts.errors import LimitError, UnstorableError
-from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, Message, ToolCall
+from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, CheckedCalls, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
 
@@ -210,6 +210,8 @@ def json_value(value: Any, what: str = "The value") -> Any:
     kind = type(value)
     if kind is str and len(value) <= MAX_VALUE_SIZE:
         return value
+    if kind is int and -_SHORT_INT < value < _SHORT_INT:
+        return value
     if _is_simple(value):
         return value.copy() if kind is dict or kind is list else value
     return _stored_form(value, what, rich=False)
@@ -233,15 +235,19 @@ def _model_data(value: Any, what: str) -> Any:
             raise UnstorableError(f"{what} has a tool call whose id or name is not text.")
         return ToolCall(value.id, value.name, json_value(value.arguments, what), extra)
     content = json_value(value.content, what)
-    calls = NO_CALLS
-    if value.tool_calls:
-        calls = []
-        for call in value.tool_calls:
-            if type(call) is not ToolCall:
-                raise UnstorableError(f"{what} has a {type(call).__name__} among its tool calls.")
-            calls.append(_model_data(call, what))
+    calls = value.tool_calls
+    if not calls:
+        calls = NO_CALLS
+    elif type(calls) is not CheckedCalls:
+        if any(type(call) is not ToolCall for call in calls):
+            raise UnstorableError(f"{what} has tool calls that are not ToolCall objects.")
+        calls = CheckedCalls([_model_data(call, what) for call in calls])
     if type(value) is ModelResponse:
         return ModelResponse(content, calls, value.usage or Usage(), extra, value.finish_reason)
+    if content is value.content and not (
+        value.metadata or extra or (calls and calls is not value.tool_calls)
+    ):
+        return value
     metadata = json_value(value.metadata, what) if value.metadata else NO_FIELDS
     return _message_with(value, content, metadata, calls, extra)
 
@@ -252,10 +258,10 @@ def copy_value(value: Any) -> Any:
     if kind not in MUTABLE_TYPES:
         return value
     if kind is Message:
-        if type(value.content) is str and not (value.metadata or value.tool_calls or value.extra):
+        if type(value.content) not in MUTABLE_TYPES and not (value.metadata or value.extra):
             return value
-        parts = (value.content, value.metadata, value.tool_calls, value.extra)
-        return _message_with(value, *map(copy_value, parts))
+        content, metadata, extra = map(copy_value, (value.content, value.metadata, value.extra))
+        return _message_with(value, content, metadata, value.tool_calls, extra)
     if kind is not dict and kind is not list and kind is not tuple:
         return state_value(value)
     try:

@@ -17,6 +17,7 @@ from jianmu_core.tree.frame import TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
+    from jianmu_core.runtime.liveness import Live
     from jianmu_core.runtime.session import Session
 
 Outcome = Message | Failure
@@ -207,20 +208,21 @@ class Asks:
                 self.answering[host] = None
         host.touch()
 
-    def answer_quiet(self, live_asks: set[int]) -> None:
-        """Send the kept answer to each ask whose work has all been done."""
+    def answer_quiet(self, live: Live) -> bool:
+        """Send the kept answer to each ask whose work is all done, and say whether any was."""
+        seq_before = self._journal.seq
         for host in list(self.answering):
-            held = {message.seq for message in (*host.in_hand(), *host.mailbox.queue)}
             for seq, owed in list((host.owed or {}).items()):
-                if seq in live_asks or (owed.follows and owed.follows in live_asks):
+                if ("ask", seq) in live or (owed.follows and ("ask", owed.follows) in live):
                     continue
                 if owed.answer is not None:
                     self._send_answer(host, seq, owed.asker_id, owed.answer)
-                elif seq not in held:
+                elif all(each.seq != seq for each in (*host.in_hand(), *host.mailbox.queue)):
                     self._no_reply(host, seq)
                     host.touch()
             if not host.owed:
                 del self.answering[host]
+        return self._journal.seq != seq_before
 
     def _send_answer(self, host: Host, seq: int, asker_id: str, answer: Any) -> None:
         router = self._session.router

@@ -51,10 +51,11 @@ class Budgets:
             return [] if host.profile.budget is None else [host]
         return [each for each in self.lineage(host) if each.profile.budget is not None]
 
-    def check(self, host: Host, wanted: Usage) -> None:
-        """Raise if a budget has nothing left of a kind that *wanted* spends."""
+    def spend(self, host: Host, wanted: Usage) -> None:
+        """Charge *wanted*, or raise if a budget has nothing left of a kind that it spends."""
         for holder in self.holders(host):
             _check(holder, wanted)
+        self.charge(host, wanted)
 
     def charge(self, host: Host, usage: Usage) -> None:
         """Count what was spent."""

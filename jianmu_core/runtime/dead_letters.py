@@ -34,6 +34,7 @@ class DeadLetters:
         if host.mailbox.room_waiters:
             self._session.room.check(host.mailbox, host.id)
         host.touch()
+        self._session.liveness.moved(host.id)
         self.record(host.id, message, reason)
 
     def record(self, agent_id: str, message: Message, reason: str) -> None:

@@ -156,7 +156,8 @@ class Directory:
         try:
             stored = loads(raw)
             host = Host(session, saving.profile_from_json(stored), stored["number"])
-            saving.load_fields(host, loads(journal.get(layout.AGENTS + name) or b""))
+            record = loads(journal.get(layout.AGENTS + name) or b"")
+            saving.load_fields(host, record)
             rows = saving.split_rows(agent_id, journal.scan(layout.data_prefix(agent_id)))
             host.mailbox.load(rows["mail"])
             records = saving.load_calls(rows["call"])
@@ -175,12 +176,12 @@ class Directory:
         session.calls.adopt(host)
         if host.owed and host.runner.conversational:
             session.asks.answering[host] = None
-        if host.retry_at is not None:
-            session.scheduler.set_timer(host, host.retry_at)
+        if (timer := host.retry_at or record.get("timer")) is not None:
+            session.scheduler.set_timer(host, timer)
         host.gated = bool(host.paused or host.ended or host.retry_at)
         if problem is not None and host.takes_mail:
             session.supervisor.hold(host, Failure("SetupError", problem))
-        elif host.takes_mail and host.running and (host.paused or host.poll_delay):
+        elif host.takes_mail and host.running and host.paused:
             host.signal()
         elif host.is_due:
             session.scheduler.schedule(host)

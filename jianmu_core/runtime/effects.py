@@ -17,8 +17,8 @@ from jianmu_core.contracts.tools import Tool, ToolContext
 from jianmu_core.contracts.values import copy_value, json_value, state_value
 from jianmu_core.runtime.access import TeamAccess
 from jianmu_core.tools import call_in_thread
-from jianmu_core.tree.calls import DONE, FAILED, NEW, STARTED, WAITING, Call
-from jianmu_core.tree.frame import CURRENT, EffectFrame, TaskFrame
+from jianmu_core.tree.calls import DONE, FAILED, NEW, SETTLED, STARTED, WAITING, Call
+from jianmu_core.tree.frame import CURRENT, TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
@@ -65,18 +65,31 @@ class Effects:
         named: Any = getattr(function, "func", function)
         call = frame.begin("effect", getattr(named, "__name__", type(named).__name__))
 
-        def start() -> Awaitable[Any]:
-            extra = {"idempotency_key": call.token} if _takes_key(function, len(args)) else {}
-            if inspect.iscoroutinefunction(function):
-                return function(*args, **extra)  # type: ignore[no-any-return]
-            return call_in_thread(function, *args, **extra)
+        settings = (retry_safe, needs_approval, timeout)
+        return self.perform(frame, call, self._have_effect, function, args, *settings)
 
-        async def work() -> Any:
-            await self._admit(frame, call, [_shown(each) for each in args], needs_approval)
-            result = await self._run(frame, call, start, retry_safe, timeout)
-            return state_value(result, f"The result of effect {call.target!r}")
-
-        return self.perform(frame, call, work)
+    async def _have_effect(
+        self,
+        frame: TaskFrame,
+        call: Call,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        retry_safe: bool,
+        needs_approval: bool,
+        timeout: float | None,
+    ) -> Any:
+        if not self._admit(frame, call, [_shown(each) for each in args], needs_approval):
+            await self._await_admission(frame, call)
+            if call.settled:
+                return call.value
+        call.token = call.token or self._session.unique_id()
+        name = call.target
+        if _takes_key(function, len(args)):
+            function = functools.partial(function, idempotency_key=call.token)
+        if not inspect.iscoroutinefunction(function):
+            function, args = call_in_thread, (function, *args)
+        result = await self._run(frame, call, function, args, retry_safe, timeout)
+        return state_value(result, f"The result of effect {name!r}")
 
     def tool(
         self, frame: TaskFrame, tool: Tool, arguments: dict[str, Any], call_id: str | None
@@ -84,54 +97,55 @@ class Effects:
         """Begin a `ctx.call_tool`."""
         call = frame.begin("tool", tool.name)
         call.label = call_id
-        what = f"The result of tool {tool.name!r}"
+        use = self._use_through_middleware if self._tool_layers else self._use
+        return self.perform(frame, call, use, tool, arguments)
 
-        async def work() -> Any:
-            if not self._tool_layers:
-                return json_value(await self._use(frame, call, tool, arguments), what)
-            host: Any = frame.runner.agent
-            origin = CallOrigin(host.profile, host.run, host.request_id)
-            chain = through(
-                self._tool_layers, lambda last: self._use(frame, call, last.tool, last.arguments)
-            )
-            invocation = ToolInvocation(origin, tool, copy_value(arguments), call_id)
-            return json_value(await chain(invocation), what)
-
-        return self.perform(frame, call, work)
+    async def _use_through_middleware(
+        self, frame: TaskFrame, call: Call, tool: Tool, arguments: dict[str, Any]
+    ) -> Any:
+        host: Any = frame.runner.agent
+        origin = CallOrigin(host.profile, host.run, host.request_id)
+        chain = through(
+            self._tool_layers, lambda last: self._use(frame, call, last.tool, last.arguments)
+        )
+        result = await chain(ToolInvocation(origin, tool, copy_value(arguments), call.label))
+        return json_value(result, "The tool's result from middleware")
 
     async def _use(
         self, frame: TaskFrame, call: Call, tool: Tool, arguments: dict[str, Any]
     ) -> Any:
+        session = self._session
         host: Any = frame.runner.agent
         if not isinstance(arguments, dict):
             raise ToolArgumentError(f"The arguments of {tool.name} must be an object.")
-        shown = json_value(arguments, f"The arguments of tool {tool.name!r}")
-        parsed = copy_value(shown) if tool.parse is None else tool.parse(arguments)
+        shown = json_value(arguments, "The tool's arguments")
+        # The tool gets a copy, so that it cannot edit what the transcript and the record hold.
+        parsed = copy_value(shown) if tool.parse is None else tool.parse(copy_value(shown))
         asks = tool.needs_approval
         needs_approval = call.state == NEW and bool(asks(parsed) if callable(asks) else asks)
-        await self._admit(frame, call, shown, needs_approval)
-        if call.settled:
-            return call.value
+        if not self._admit(frame, call, shown, needs_approval):
+            await self._await_admission(frame, call)
+            if call.settled:
+                return call.value
         if call.token is None:
-            self._session.budgets.check(host, _ONE_TOOL_CALL)
-            self._session.budgets.charge(host, _ONE_TOOL_CALL)
-            call.token = self._session.unique_id()
-        context = ToolContext(host.id, call.token, host.runner.ctx.deps, host.runner.ctx.sandbox)
+            session.budgets.spend(host, _ONE_TOOL_CALL)
+            call.token = session.unique_id()
+        ctx = host.runner.ctx
+        context = ToolContext(host.id, call.token, ctx.deps, ctx.sandbox)
         if not tool.inline:
-            start = functools.partial(tool.run, parsed, context)
-            return await self._run(frame, call, start, tool.retry_safe, tool.timeout)
+            given = (parsed, context)
+            result = await self._run(frame, call, tool.run, given, tool.retry_safe, tool.timeout)
+            return json_value(result, "The tool's result")
         if call.value is None:
             # Middleware may suspend before the result is recorded, so it is kept with the act.
-            context.team = TeamAccess(self._session, host)
+            context.team = TeamAccess(session, host)
             self._note_start(host, call, retry_safe=True)
-            call.value = [json_value(tool.run(parsed, context))]
+            call.value = [json_value(tool.run(parsed, context), "The tool's result")]
             frame.save(call)
         return call.value[0]
 
-    async def _admit(
-        self, frame: TaskFrame, call: Call, arguments: Any, needs_approval: bool
-    ) -> None:
-        """Wait until the call may run, or until a decision has settled it."""
+    def _admit(self, frame: TaskFrame, call: Call, arguments: Any, needs_approval: bool) -> bool:
+        """Queue the call for approval if it needs that, and say whether it may run at once."""
         session = self._session
         host: Any = frame.runner.agent
         if call.approval_id is not None and call.arguments != arguments and not call.settled:
@@ -139,12 +153,14 @@ class Effects:
             session.approvals.withdraw(call)
             call.state, needs_approval = NEW, True
         call.arguments = arguments
-        if call.state == NEW and needs_approval:
+        if needs_approval and call.state == NEW:
             session.approvals.request(host, frame.record, call, "needs_approval")
+        return call.state == NEW and not (host.gated or session.closing or frame.over)
+
+    async def _await_admission(self, frame: TaskFrame, call: Call) -> None:
         while call.state == WAITING:
-            await session.scheduler.park(frame, call.waiters)
-        if host.gated or session.closing or frame.over:
-            await session.calls.pass_gate(frame)
+            await self._session.scheduler.park(frame, call.waiters)
+        await self._session.calls.pass_gate(frame)
 
     def _note_start(self, host: Host, call: Call, retry_safe: bool) -> None:
         call.state, call.retry_safe = STARTED, retry_safe
@@ -156,46 +172,40 @@ class Effects:
         self,
         frame: TaskFrame,
         call: Call,
-        start: Callable[[], Awaitable[Any]],
+        function: Callable[..., Awaitable[Any]],
+        args: tuple[Any, ...],
         retry_safe: bool,
         timeout: float | None,
     ) -> Any:
-        if call.settled:
-            return call.value
-        call.token = call.token or self._session.unique_id()
         self._note_start(frame.runner.agent, call, retry_safe)  # type: ignore[arg-type]
         frame.save(call)
         frame.active += 1
-        self._session.scheduler.recount(frame)
+        if frame.blocked:
+            self._session.scheduler.recount(frame)
         try:
-            await self._journal.flush()
+            if not self._journal.commit_now():
+                await self._journal.flush()
             if timeout is None:
-                return await start()
-            try:
-                async with asyncio.timeout(timeout) as limit:
-                    return await start()
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-                text = f"{call.target} timed out after {timeout:g} s, and may have run in part"
-                raise TimeoutError(text) from None
+                return await function(*args)
+            return await _within(timeout, call.target, function(*args))
         finally:
             frame.active -= 1
-            self._session.scheduler.recount(frame)
+            if frame.blocked:
+                self._session.scheduler.recount(frame)
 
     async def perform(
-        self, frame: TaskFrame, call: Call, work: Callable[[], Awaitable[Any]]
+        self, frame: TaskFrame, call: Call, work: Callable[..., Awaitable[Any]], *args: Any
     ) -> Any:
-        """Give the call's recorded outcome, doing *work* first if it has none."""
+        """Give the call's recorded outcome, doing `work(frame, call, *args)` if it has none."""
         session = self._session
         while call.task is not None:
             # An attempt that raised has left it running.
             await session.scheduler.park(frame, call.waiters)
-        if not call.settled:
-            call.task = asyncio.current_task()
-            token = CURRENT.set(EffectFrame(frame.runner))
+        if call.state not in SETTLED:
+            call.task = frame.task if frame.coroutine.cr_running else asyncio.current_task()
+            token = CURRENT.set(frame.inside or frame.make_inside())
             try:
-                self._record(frame, call, DONE, await work())
+                self._record(frame, call, DONE, await work(frame, call, *args), None)
             except asyncio.CancelledError as cancellation:
                 if call.state == STARTED or (call.state == WAITING and not frame.over):
                     text = f"{call.target} was cancelled, and may have run in part"
@@ -208,40 +218,43 @@ class Effects:
             finally:
                 CURRENT.reset(token)
                 call.task = None
-                self._land(call)
-            if call.kind != "model":
+                self.in_flight.discard(call)
+                if call.waiters or frame.over or session.closing:
+                    session.scheduler.wake_all(call.waiters)
+                    session.scheduler.kick()
+            # Whatever acts on a model's response waits for a commit, which then covers both.
+            if call.kind != "model" and not self._journal.commit_now():
                 await self._journal.flush()
         if call.state == FAILED:
             raise call.recorded_error()
-        return copy_value(call.value)
-
-    def _land(self, call: Call) -> None:
-        self.in_flight.discard(call)
-        if call.waiters:
-            self._session.scheduler.wake_all(call.waiters)
-        if not self.in_flight:
-            self._session.scheduler.kick()
+        return call.value if call.kind == "model" else copy_value(call.value)
 
     def _record(
-        self,
-        frame: TaskFrame,
-        call: Call,
-        state: str,
-        value: Any,
-        error: BaseException | None = None,
+        self, frame: TaskFrame, call: Call, state: str, value: Any, error: BaseException | None
     ) -> None:
         # After a stop, the call stays STARTED, as it would after a crash.
-        if self._session.stopped is not None or call.settled:
+        if self._session.stopped is not None or call.state in SETTLED:
             return
         if call.state == WAITING:
             self._session.approvals.withdraw(call)
         call.state, call.value, call.error = state, value, error
-        host: Any = frame.runner.agent
         if call.started_at is not None:
+            host: Any = frame.runner.agent
             duration, call.started_at = time.time() - call.started_at, None
             self._journal.emit("tool_finished", host, (_finished, call, value, duration))
-        if call.key in frame.record.calls or not frame.over:
-            frame.save(call)
+        frame.save(call)
+
+
+async def _within(timeout: float, name: str, work: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise TimeoutError(
+            f"{name} timed out after {timeout:g} s, and may have run in part"
+        ) from None
 
 
 def _started(call: Call, arguments: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from jianmu_core.contracts.events import EVENT_TYPES, AgentEvent
 from jianmu_core.contracts.ids import new_id
-from jianmu_core.contracts.messages import NO_FIELDS, Message
+from jianmu_core.contracts.messages import NO_FIELDS, USER, Message
 from jianmu_core.contracts.values import copy_value
 from jianmu_core.tree.nodes import Status
 
@@ -61,6 +61,11 @@ def event_of(note: Note, session_id: str | None) -> AgentEvent:
     }
     payload.update(session_id=session_id, agent_id=agent_id, request_id=request_id, run=run)
     return AgentEvent(event_type, agent_id, payload, created_at, new_id())
+
+
+def is_reply_to_user(event: AgentEvent) -> bool:
+    """Whether it is the event that `reply_event` stands in for."""
+    return bool(event.payload.get("reply_to")) and event.payload.get("to_agent_id") == USER
 
 
 def reply_event(reply: Message, session_id: str) -> AgentEvent:

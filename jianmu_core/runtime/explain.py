@@ -94,11 +94,17 @@ def _waits_of(
         for node, what, detail in leaves:
             if what in ("effect", "tool", "model"):
                 yield wait(node, *_call_in_flight(what, detail, owned))
+            elif what in ("task", "poll") and not owned:
+                yield wait(
+                    node, "cut_off", "was stopped in mid-work, and starts again on resuming."
+                )
             elif what == "approval" and detail not in approvals:
                 yield wait(node, "decided", f"has a decision on {detail} queued.", detail)
             else:
                 target = detail if isinstance(detail, str) else None
                 yield wait(node, what, _leaf_text(what, detail, mail, approvals), target)
+    elif not owned and (record.get("start_due") or (mail and record.get("wake_seq"))):
+        yield wait(None, "due", "has work to start on resuming.")
     elif mail and not record.get("wake_seq"):
         yield wait(None, "mail", f"has {mail:,} quiet in its mailbox, and waits to be woken.")
 

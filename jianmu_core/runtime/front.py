@@ -17,9 +17,9 @@ from jianmu_core.runtime.base import RuntimeBase
 from jianmu_core.runtime.events import Unsubscribe
 from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.host import Host
+from jianmu_core.runtime.liveness import Activity
 from jianmu_core.runtime.session import Session
 from jianmu_core.runtime.telemetry import TelemetryHub
-from jianmu_core.runtime.watch import Activity
 from jianmu_core.tree.context import route_name
 from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame, TaskFrame
 from jianmu_core.tree.nodes import Status
@@ -372,7 +372,7 @@ class AgentRuntime(RuntimeBase):
 
     def activity(self) -> Activity:
         """Which requests still have work, and how much mail waits. Idle agents cost it nothing."""
-        return self._session(reading=True).watch.activity()
+        return self._session(reading=True).liveness.activity()
 
     @property
     def times_closed(self) -> int:

@@ -188,7 +188,7 @@ class Host:
         if self.is_due or (self.gated and self.running):
             scheduler.schedule(self)
         elif not self.runner.tasks:
-            scheduler.engaged.pop(self, None)
+            scheduler.set_engaged(self, False)
         self.touch()
 
     # The rest is what the tree needs from its agent.
@@ -295,8 +295,7 @@ class Host:
         self.session.asks.offer(self, content)
 
     def spend(self, usage: Usage) -> None:
-        self.session.budgets.check(self, usage)
-        self.session.budgets.charge(self, usage)
+        self.session.budgets.spend(self, usage)
 
     def __repr__(self) -> str:
         return f"<agent {self.id!r} of role {self.profile.role!r}: {self.status}>"

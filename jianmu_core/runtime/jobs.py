@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
+import functools
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentStatus
 from jianmu_core.runtime.watch import Job
+from jianmu_core.tree.state import StateManager
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
 
 
-@dataclass(slots=True)
 class RunResult:
     """The end of a job. `usage` includes what its descendants spent."""
 
-    agent_id: str
-    output: Any
-    state: dict[str, Any]
-    usage: Usage
+    def __init__(self, agent_id: str, state: StateManager, usage: Usage) -> None:
+        self.agent_id = agent_id
+        self.output: Any = state.get("output")
+        self.usage = usage
+        self._state = state.frozen()
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """The agent's state as it was at the end. It may be large, so it is copied on demand."""
+        return self._state.to_dict()
+
+    def __repr__(self) -> str:
+        return f"RunResult(agent_id={self.agent_id!r}, output={self.output!r}, usage={self.usage})"
 
 
 def start(session: Session, role: Any, task: Any, **options: Any) -> Job:
@@ -49,7 +58,4 @@ async def wait(session: Session, job: Job) -> RunResult:
     if failure is not None:
         raise failure.error()
     host = job.host
-    state = host.state.to_dict()
-    return RunResult(
-        host.id, state.get("output"), state, dataclasses.replace(host.usage or Usage())
-    )
+    return RunResult(host.id, host.state, dataclasses.replace(host.usage or Usage()))

@@ -96,7 +96,9 @@ class Journal:
         """Have a commit made soon."""
         if not self.pending:
             self.pending = True
-            self._session.scheduler.kick()
+            scheduler = self._session.scheduler
+            if not scheduler.kicked:
+                scheduler.kick()
 
     def touch_table(self, table: Table[Any]) -> None:
         """Mark a table as changed."""
@@ -109,24 +111,31 @@ class Journal:
             self.notes.append((event_type, None, time.time(), None, 0, detail))
         else:
             self.notes.append((event_type, host.id, time.time(), host.request_id, host.run, detail))
-        self.changed()
+        if not self.pending:
+            self.changed()
 
     def after_commit(self, callback: Callable[[Any], object], argument: Any) -> None:
         """Call `callback(argument)` once all that has changed so far is committed."""
         self._callbacks.append((callback, argument))
         self.changed()
 
-    async def flush(self) -> None:
-        """Return once all that has changed so far is committed, if possible without suspending."""
+    def commit_now(self) -> bool:
+        """Start a commit, and say whether the caller may go on without awaiting `flush`."""
         scheduler = self._session.scheduler
         if self.pending and not scheduler.ticking:
             self.commit()
+        return not (self.pending or self.in_flight or self._session.stopped or scheduler.overdue())
+
+    async def flush(self) -> None:
+        """Return once all that has changed so far is committed, if possible without suspending."""
+        if self.commit_now():
+            return
         if self.pending or self.in_flight is not None:
             future = self._session.new_waiter()
             callbacks = self._callbacks if self.pending or not self.in_flight else self.in_flight[3]
             callbacks.append((self._session.resolve, future))
             await future
-        elif scheduler.overdue():
+        else:
             await asyncio.sleep(0)
         self._session.check_store()
 

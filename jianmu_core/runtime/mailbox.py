@@ -38,7 +38,7 @@ class Mailbox:
         self.failures: dict[int, int] | None = None
         """For each message that was taken and then failed or was put back, its failures."""
         self.handled: list[int] | None = None
-        self.room_waiters: list[Any] | None = None
+        self.room_waiters: deque[Any] | None = None
         self._stored_seq = self._highest_stored = 0
 
     def add(self, message: Message) -> None:

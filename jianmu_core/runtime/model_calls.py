@@ -29,26 +29,43 @@ def call_model(
     session: Session, frame: TaskFrame, client: ModelClient, request: ModelRequest, stream: bool
 ) -> Coroutine[Any, Any, ModelResponse]:
     """Begin a `ctx.call_model`. It has no target, so that changing the model is safe."""
-    call = frame.begin("model", "")
+    work = _ask_through_middleware if session.effects.model_layers else _ask
+    return session.effects.perform(
+        frame, frame.begin("model", ""), work, session, client, request, stream
+    )
+
+
+async def _ask(
+    frame: TaskFrame, call: Call, session: Session, client: Any, request: ModelRequest, stream: bool
+) -> ModelResponse:
+    started = time.time()
+    answer = await _pay_for(session, frame, call, client, request, stream)
+    return _accept(session, frame, client, answer, started)
+
+
+async def _ask_through_middleware(
+    frame: TaskFrame, call: Call, session: Session, client: Any, request: ModelRequest, stream: bool
+) -> ModelResponse:
+    started = time.time()
     host: Any = frame.runner.agent
+    chain = through(
+        session.effects.model_layers,
+        lambda last: _pay_for(session, frame, call, last.client, last.request, stream),
+    )
+    origin = CallOrigin(host.profile, host.run, host.request_id)
+    answer = _checked(await chain(ModelInvocation(origin, client, request)))
+    return _accept(session, frame, client, answer, started)
 
-    async def work() -> ModelResponse:
-        started = time.time()
-        if layers := session.effects.model_layers:
-            origin = CallOrigin(host.profile, host.run, host.request_id)
-            chain = through(
-                layers,
-                lambda last: _pay_for(session, frame, call, last.client, last.request, stream),
-            )
-            answer = await chain(ModelInvocation(origin, client, request))
-        else:
-            answer = await _pay_for(session, frame, call, client, request, stream)
-        response: ModelResponse = state_value(_checked(answer), "The model's response")
-        detail = (_completed, client, response, time.time() - started)
-        session.journal.emit("model_completed", host, detail)
-        return response
 
-    return session.effects.perform(frame, call, work)
+def _accept(
+    session: Session, frame: TaskFrame, client: Any, answer: ModelResponse, started: float
+) -> ModelResponse:
+    response: ModelResponse = state_value(answer, "The model's response")
+    host: Any = frame.runner.agent
+    session.journal.emit(
+        "model_completed", host, (_completed, client, response, time.time() - started)
+    )
+    return response
 
 
 async def _pay_for(

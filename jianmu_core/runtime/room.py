@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import MailboxFullError
 from jianmu_core.contracts.messages import USER, Message
@@ -31,19 +32,21 @@ class Room:
         if (sender.crowded and owner_id in sender.crowded) or self.path(owner_id, sender.id):
             return
         sender.crowded = {*(sender.crowded or ()), owner_id}
-        mailbox.room_waiters = [*(mailbox.room_waiters or ()), sender]
+        _waiters_of(mailbox).append(sender)
         sender.refresh_gate()
 
     def check(self, mailbox: Mailbox, owner_id: str) -> None:
-        """Release those who wait for this mailbox, if it has room."""
-        if len(mailbox.queue) >= self._limit:
-            return
-        waiters, mailbox.room_waiters = mailbox.room_waiters or [], None
-        for waiter in waiters:
+        """Release as many of those who wait for this mailbox as it has room for, oldest first."""
+        waiters = mailbox.room_waiters
+        room = self._limit - len(mailbox.queue)
+        while waiters and room > 0:
+            waiter = waiters.popleft()
             if isinstance(waiter, Host):
+                # An agent may never send again, so it is not counted on to use the room.
                 self.stop_waiting(waiter, owner_id)
-            else:
-                self._session.resolve(waiter)
+            elif not waiter.done():
+                waiter.set_result(None)
+                room -= 1
 
     def stop_waiting(self, sender: Host, owner_id: str) -> None:
         """Let *sender* go on, as far as this mailbox is concerned."""
@@ -74,12 +77,15 @@ class Room:
         while (host := self.full_recipient(message)) is not None:
             if not session.scheduler.is_driven(host):
                 raise self.full_error(host)
-            if host.paused or session.scheduler.is_idle():
+            if not host.mailbox.room_waiters and (host.paused or session.scheduler.is_idle()):
                 logger.warning("A send waits, because the mailbox of agent %r is full.", host.id)
             future: asyncio.Future[None] = session.new_waiter()
-            host.mailbox.room_waiters = host.mailbox.room_waiters or []
-            host.mailbox.room_waiters.append(future)
-            await future
+            _waiters_of(host.mailbox).append(future)
+            try:
+                await future
+            finally:
+                # Once this caller has sent, given up or gone on to wait elsewhere, the next may.
+                asyncio.get_running_loop().call_soon(self.check, host.mailbox, host.id)
 
     def full_error(self, host: Host) -> MailboxFullError:
         """The error for a sender that cannot wait."""
@@ -115,3 +121,9 @@ class Room:
         while chain := self.path(target_id, asker_id):
             for waiter_id, owner_id in pairwise(chain):
                 self.stop_waiting(loaded[waiter_id], owner_id)
+
+
+def _waiters_of(mailbox: Mailbox) -> deque[Any]:
+    if mailbox.room_waiters is None:
+        mailbox.room_waiters = deque()
+    return mailbox.room_waiters

@@ -57,7 +57,7 @@ class Runs:
         """Tick once if there is reason to, and return whether there is reason to tick again."""
         if host.gated:
             if host.takes_mail and (host.running or host.is_due):
-                self._scheduler.engaged[host] = None
+                self._scheduler.set_engaged(host, True)
             return False
         journal, runner, mailbox = self._journal, host.runner, host.mailbox
         queue = mailbox.queue
@@ -96,7 +96,7 @@ class Runs:
     def _resume(self, host: Host, has_mail: bool) -> None:
         runner = host.runner
         host.parked_at = -1
-        self._scheduler.timers.by_agent.pop(host.id, None)
+        self._scheduler.clear_timer(host)
         if runner.state_changed and runner.waits_for_mail:
             runner.recheck_mail()
         runner.progressed = runner.state_changed = False
@@ -112,10 +112,8 @@ class Runs:
         runner, scheduler = host.runner, self._scheduler
         again, poll, deadline = next_tick(runner.root, runner.progressed)
         host.hungry = not (runner.waits_for_mail or runner.tasks)
-        if runner.tasks:
-            scheduler.engaged[host] = None
-        else:
-            scheduler.engaged.pop(host, None)
+        if runner.tasks or host in scheduler.engaged:
+            scheduler.set_engaged(host, bool(runner.tasks))
         # A guard or another branch may be waiting for the state that this tick wrote.
         again = again or (runner.state_changed and runner.looks_back and not poll)
         if again or (host.hungry and self._has_mail(host)):
@@ -147,8 +145,8 @@ class Runs:
             session.supervisor.note_failure(host)
         if runner.hands:
             runner.release_all()
-        if self._scheduler.engaged:
-            self._scheduler.engaged.pop(host, None)
+        if host in self._scheduler.engaged:
+            self._scheduler.set_engaged(host, False)
         if host.starter and host.took <= 0 and (untaken := mailbox.remove(host.starter)):
             session.dead_letters.bury(
                 host, untaken, "the run that it started ended without taking it"

@@ -35,7 +35,6 @@ _PLAIN_FIELDS = (
     "running",
     "sent",
     "hungry",
-    "poll_delay",
     "request_id",
     "hops",
     "ask_seq",
@@ -83,7 +82,10 @@ def record_of(host: Host) -> dict[str, Any]:
     if host.outcome is not None:
         data["outcome"] = host.outcome._name_
     if mailbox.queue:
-        data["mail"], data["wake_seq"] = len(mailbox.queue), mailbox.wake_seq
+        data["mail"], data["wake_seq"] = (
+            len(mailbox.queue),
+            mailbox.wake_seq if host.running or host.has_waking_mail else 0,
+        )
     if host.groups or host.topics:
         data["groups"], data["topics"] = sorted(host.groups), sorted(host.topics)
     if host.usage is not None:
@@ -103,6 +105,7 @@ def record_of(host: Host) -> dict[str, Any]:
     if host.running:
         # A task does not survive, so the tree needs a tick to start it again.
         data["parked_at"] = -1 if runner.tasks or runner.records else host.parked_at
+        data["timer"] = host.session.scheduler.timers.time_of(host.id)
         data["waits"] = _waits(host)
         data["bounced"] = runner.bounced
         data["hands"] = [
@@ -172,7 +175,7 @@ def _wake_time(host: Host) -> float | None:
     """0 if opening the session must load the agent, or else the time of its timer."""
     if not host.takes_mail:
         return None
-    if host.is_due or host.runner.records or host.owed or host.ended or host.poll_delay:
+    if host.is_due or host.runner.records or host.owed or host.ended:
         return 0
     if host.paused and host.running:
         return 0

@@ -42,13 +42,13 @@ class Scheduler:
         self.context.run(CURRENT.set, self.frame)
         self.ticking = False
         self.slice_end = 0.0
-        self._kicked = False
+        self.kicked = False
         self._drivers = 0
 
     def schedule(self, host: Host) -> None:
         """Give *host* a turn soon."""
         self.schedule_all([host])
-        if not self._kicked:
+        if not self.kicked:
             self.kick()
 
     def schedule_all(self, hosts: list[Host]) -> None:
@@ -65,20 +65,20 @@ class Scheduler:
     def kick(self) -> None:
         """Have the loop serve a slice. With no loop yet, the first async call does this."""
         loop = self._session.loop
-        if not self._kicked and loop is not None and not loop.is_closed():
-            self._kicked = True
+        if not self.kicked and loop is not None and not loop.is_closed():
+            self.kicked = True
             self.slice_end = time.time() + SLICE
             loop.call_soon(self._on_loop, context=self.context)
 
     def change_loop(self) -> None:
         """Forget the callbacks that were given to an earlier event loop."""
-        self._kicked = False
+        self.kicked = False
         self.timers.disarm()
         self.kick()
 
     def overdue(self) -> bool:
         """Whether work that never suspends has kept the loop for a whole slice."""
-        if not self._kicked:
+        if not self.kicked:
             self.kick()
         return not 0 <= self.slice_end - time.time() <= 2 * SLICE
 
@@ -90,13 +90,13 @@ class Scheduler:
     def run_after(self, action: Callable[[], None]) -> None:
         """From a callback of the loop, do *action* and serve the work that it releases."""
         self.slice_end = time.time() + SLICE
-        was_kicked, self._kicked = self._kicked, True
+        was_kicked, self.kicked = self.kicked, True
         token = CURRENT.set(self.frame)
         try:
             self._serve(action)
         finally:
             CURRENT.reset(token)
-            self._kicked = was_kicked
+            self.kicked = was_kicked
         self._follow_up()
 
     def _on_loop(self) -> None:
@@ -104,7 +104,7 @@ class Scheduler:
         try:
             self._serve(None)
         finally:
-            self._kicked = False
+            self.kicked = False
         self._follow_up()
 
     def _follow_up(self) -> None:
@@ -183,11 +183,26 @@ class Scheduler:
         """Whether *host* is ticked without being stepped by hand."""
         return host.auto_mode or self._drivers > 0
 
+    def set_engaged(self, host: Host, engaged: bool) -> None:
+        """Note whether an agent that is not ready still has work."""
+        if engaged:
+            self.engaged[host] = None
+        else:
+            self.engaged.pop(host, None)
+        self._session.liveness.moved(host.id)
+
+    def clear_timer(self, host: Host) -> None:
+        """Cancel the agent's timer, if it has one."""
+        if self.timers.by_agent.pop(host.id, None) is not None:
+            self._session.liveness.moved(host.id)
+
     def set_timer(self, host: Host, at: float) -> None:
         """Give *host* a turn at the Unix time *at*."""
         self.timers.set(Timer(host.id, at, host.request_id, host.ask_seq, host.attached_to))
+        self._session.liveness.moved(host.id)
 
     def _timer_fired(self, agent_id: str) -> None:
+        self._session.liveness.moved(agent_id)
         with self._session.guarded():
             if (host := self._session.directory.find(agent_id)) is None:
                 return
@@ -199,8 +214,8 @@ class Scheduler:
     def withdraw(self, host: Host) -> None:
         """Forget an agent that will not run again. If it is in the queue, its turn is empty."""
         self.due_by_hand.pop(host, None)
-        self.engaged.pop(host, None)
-        self.timers.by_agent.pop(host.id, None)
+        self.set_engaged(host, False)
+        self.clear_timer(host)
 
     def task_changed(self, host: Host, frame: TaskFrame) -> None:
         """Keep count of a node's task, and tick its agent when it is done."""

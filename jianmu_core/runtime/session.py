@@ -26,6 +26,7 @@ from jianmu_core.runtime.extensions import Extensions
 from jianmu_core.runtime.inbox import Inbox
 from jianmu_core.runtime.journal import Journal
 from jianmu_core.runtime.lifecycle import Lifecycle
+from jianmu_core.runtime.liveness import Liveness
 from jianmu_core.runtime.migration import Migrating
 from jianmu_core.runtime.options import RuntimeOptions
 from jianmu_core.runtime.outside import Outside
@@ -74,6 +75,7 @@ class Session:
             owned = Migrating(owned, meta["format"])
             meta = layout.read_meta(owned, self.id)
         self.owned = owned
+        self.liveness = Liveness(self)
         self.scheduler = Scheduler(self)
         self.journal: Journal = Journal(self, owned, meta)
         self.tables = Tables(self.journal)

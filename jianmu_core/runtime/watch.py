@@ -1,16 +1,10 @@
-"""Deciding when awaited work is done, or can never be.
-
-Nothing is counted as messages flow. Instead, when someone is waiting, a sweep over the agents that
-are at work finds which requests, asks and families are still live. That keeps the cost off each
-message, and needs nothing restored after a crash.
-"""
+"""Deciding when awaited work is done, or can never be."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -21,6 +15,7 @@ from jianmu_core.contracts.profiles import AgentStatus
 from jianmu_core.runtime import saving
 from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.host import Host
+from jianmu_core.runtime.liveness import Work
 from jianmu_core.tree.nodes import FAILURE, Status
 
 if TYPE_CHECKING:
@@ -32,6 +27,7 @@ _PAUSE_FOR_EACH = 5e-6
 # A task that has been given its reply may need a few trips of the loop to act on it.
 _CALM_TRIPS = 4
 _AGENTS_EXPLAINED = 200
+_GIVEN_UP = (AgentStatus.FAILED, AgentStatus.STOPPED)
 
 WAITING_LOGGER = "jianmu.waiting"
 
@@ -46,26 +42,9 @@ class Job:
     request_id: str | None
     waiters: list[asyncio.Future[Failure | None]] = field(default_factory=list)
 
-
-@dataclass(slots=True)
-class Activity:
-    """What a session is doing at one moment."""
-
-    requests: set[str | None]
-    """The requests with work that is runnable, in flight, on a timer or waiting for a person."""
-    mail: Counter[str]
-    """For each role, the messages that wait for its agents that have such work."""
-
-
-@dataclass(slots=True)
-class _Live:
-    """The work that is still going on."""
-
-    requests: set[str | None] = field(default_factory=set)
-    asks: set[int] = field(default_factory=set)
-    families: set[str] = field(default_factory=set)
-    hosts: list[Host] = field(default_factory=list)
-    size: int = 0
+    def is_part_of(self, work: Container[Work]) -> bool:
+        """Whether any of *work* is this job's."""
+        return ("request", self.request_id) in work or ("family", self.host.id) in work
 
 
 class Watch:
@@ -181,17 +160,14 @@ class Watch:
         session = self._session
         if not (self._ripe or session.asks.answering):
             return
-        live = self._find_live()
-        session.asks.answer_quiet(live.asks)
-        if session.journal.pending:
+        live = session.liveness.now()
+        if session.asks.answering and session.asks.answer_quiet(live):
             # An answer that was just sent may have brought work back to life.
-            live = self._find_live()
+            live = session.liveness.now()
         for job in list(self._ripe.values()):
-            host = job.host
-            working = job.request_id in live.requests or host.id in live.families
-            if host.ended in (AgentStatus.FAILED, AgentStatus.STOPPED) or not working:
+            if job.host.ended in _GIVEN_UP or not job.is_part_of(live):
                 self._finish(job)
-        size = live.size + len(self._ripe) + len(session.asks.answering)
+        size = live.cost + len(self._ripe) + len(session.asks.answering)
         if size > _SMALL_SWEEP and self._pause is None:
             loop = asyncio.get_running_loop()
             self._pause = loop.call_later(size * _PAUSE_FOR_EACH, self._end_pause)
@@ -199,49 +175,6 @@ class Watch:
     def _end_pause(self) -> None:
         self._pause = None
         self._session.scheduler.kick()
-
-    def _find_live(self) -> _Live:
-        scheduler, journal = self._session.scheduler, self._session.journal
-        woken = journal.in_flight[2] if journal.in_flight else ()
-        queued = chain(scheduler.ready, scheduler.due_by_hand, journal.woken, woken)
-        live = _Live()
-        for host in {*filter(_has_work, queued), *scheduler.engaged}:
-            self._mark(host, live)
-        for timer in scheduler.timers.by_agent.values():
-            if (sleeper := self._session.directory.loaded.get(timer.agent_id)) is not None:
-                self._mark(sleeper, live)
-                continue
-            live.requests.add(timer.request_id)
-            live.asks.add(timer.ask_seq)
-            self._mark_family(timer.agent_id, timer.attached_to, live)
-            live.size += 1
-        return live
-
-    def activity(self) -> Activity:
-        """What is going on now."""
-        live = self._find_live()
-        mail: Counter[str] = Counter()
-        for host in set(live.hosts):
-            mail[host.profile.role] += len(host.mailbox.queue)
-        return Activity(live.requests, mail)
-
-    def _mark(self, host: Host, live: _Live) -> None:
-        live.hosts.append(host)
-        if host.running or host.start_due:
-            live.requests.add(host.request_id)
-            live.asks.add(host.ask_seq)
-        for message in chain(host.in_hand(), host.mailbox.queue):
-            live.requests.add(message.request_id)
-            live.asks.add(message.ask_seq)
-        self._mark_family(host.id, host.attached_to, live)
-        live.size += 1 + len(host.mailbox.queue)
-
-    def _mark_family(self, agent_id: str, parent_id: str | None, live: _Live) -> None:
-        live.families.add(agent_id)
-        while parent_id is not None and parent_id not in live.families:
-            live.families.add(parent_id)
-            parent = self._session.directory.find(parent_id)
-            parent_id = None if parent is None else parent.attached_to
 
     def _finish(self, job: Job) -> None:
         host = job.host
@@ -261,20 +194,15 @@ class Watch:
     def _report_holds(self) -> None:
         self._holds_unreported = False
         for host in self.held:
-            live = _Live()
-            self._mark(host, live)
             if host.error is not None and (host.running or host.is_due):
                 failure = Failure(host.error.kind, f"Agent {host.id!r} is held: {host.error.text}")
-                self._fail_waiters(failure, live)
+                self._fail_waiters(failure, self._session.liveness.work_of(host))
 
-    def _fail_waiters(self, failure: Failure, only: _Live | None) -> None:
+    def _fail_waiters(self, failure: Failure, only: set[Work] | None) -> None:
         """Give callers an error. Their work stays as it is, and can be awaited again."""
         journal = self._session.journal
         for job in self.jobs.values():
-            concerned = (
-                only is None or job.request_id in only.requests or job.host.id in only.families
-            )
-            if job.waiters and concerned:
+            if job.waiters and (only is None or job.is_part_of(only)):
                 journal.after_commit(_tell, (job.waiters, failure))
                 job.waiters = []
         for ask in self._session.asks.outside.values():
@@ -282,7 +210,7 @@ class Watch:
             told = [
                 future
                 for future, timed in ask.waiters
-                if (not timed if only is None else ask.request_id in only.requests)
+                if (not timed if only is None else ("request", ask.request_id) in only)
             ]
             if told:
                 journal.after_commit(_tell, (told, failure))
@@ -329,10 +257,6 @@ class Watch:
         """Cancel the pending sweep."""
         if self._pause is not None:
             self._pause.cancel()
-
-
-def _has_work(host: Host) -> bool:
-    return host.takes_mail and (host.running or host.is_due)
 
 
 def _ending_of(host: Host) -> str:

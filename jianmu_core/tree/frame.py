@@ -88,7 +88,17 @@ class Frame:
 class TaskFrame(Frame):
     """The frame of one attempt at an async node, which runs in its own task."""
 
-    __slots__ = ("active", "blocked", "coroutine", "done", "error", "over", "result", "task")
+    __slots__ = (
+        "active",
+        "blocked",
+        "coroutine",
+        "done",
+        "error",
+        "inside",
+        "over",
+        "result",
+        "task",
+    )
 
     record: CallRecord
     task: asyncio.Task[None]
@@ -101,6 +111,7 @@ class TaskFrame(Frame):
         self.record = runner.record_of(node)
         self.result: Any = None
         self.error: BaseException | None = None
+        self.inside: EffectFrame | None = None
         self.done = False
         self.over = False
         """Returned, raised or cancelled: nothing that it does from now on counts."""
@@ -114,6 +125,11 @@ class TaskFrame(Frame):
             raise CallRefusedError(
                 f"Node {self.node.name!r} has ended or was stopped, so it can no longer act."
             )
+
+    def make_inside(self) -> EffectFrame:
+        """The frame in which this node's effects run."""
+        self.inside = EffectFrame(self.runner)
+        return self.inside
 
     def check_caller(self) -> None:
         """Refuse a call that does not come from the node's own, living task."""

@@ -138,6 +138,15 @@ class StateManager:
         """A copy of every value."""
         return {key: self.get(key) for key in self}
 
+    def frozen(self) -> StateManager:
+        """A detached state with today's committed values, which it shares until they are read."""
+        copy = StateManager()
+        copy.schema = self.schema
+        for key in self.committed.values:
+            value = self.committed.read(key, None)
+            copy.committed.values[key] = value.copy() if type(value) is list else value
+        return copy
+
     def checkpoint(self) -> dict[str, Any]:
         """The committed values as JSON data."""
         return {key: to_json(self.committed.read(key, None)) for key in self.committed.values}

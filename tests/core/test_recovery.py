@@ -142,6 +142,20 @@ async def test_deadlines_are_wall_time_and_survive_a_restart(open_team):
     assert team.runtime.get_host("a").runner.root.status is Status.SUCCESS
 
 
+async def test_a_timer_fires_after_a_restart_while_its_agent_owes_a_reply(open_team):
+    def build():
+        return steps(
+            WaitMessage(), timers.Timer("t", 0.3), SendMessage(to_agent_id="user", content="late")
+        )
+
+    team = await open_team(TreeRole("r", build))
+    with pytest.raises(TimeoutError):
+        await team.ask("x", to_agent_id=team.spawn("r", agent_id="a"), dedupe_key="k", timeout=0.05)
+    await team.close()
+    team = await open_team(TreeRole("r", build))
+    assert (await team.ask("x", to_agent_id="a", dedupe_key="k")).content == "late"
+
+
 async def test_for_each_and_a_nodes_own_saved_state_continue(open_team):
     class Countdown(Node):
         polled = False

@@ -51,7 +51,9 @@ values = st.recursive(
     ),
     max_leaves=8,
 )
-operations = st.lists(st.tuples(st.sampled_from(["set", "append", "commit"]), any_text.map("~{}".format), values), max_size=12
+operations = st.lists(
+    st.tuples(st.sampled_from(["set", "append", "commit"]), any_text.map("~{}".format), values),
+    max_size=12,
 )
 
 
