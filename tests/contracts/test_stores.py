@@ -6,6 +6,7 @@ import pytest
 
 from jianmu_core import open_store
 from jianmu_testing import DurableStoreContract, StoreContract
+from tests.support import postgres
 
 
 class TestMemoryStore(StoreContract):
@@ -26,3 +27,9 @@ class TestSqliteStore(DurableStoreContract):
     @pytest.fixture
     def store_url(self, tmp_path):
         return f"sqlite:///{tmp_path}/team.db"
+
+
+class TestPostgresStore(DurableStoreContract):
+    @pytest.fixture
+    def store_url(self, postgres_dsn):
+        return postgres.fresh_url(postgres_dsn)

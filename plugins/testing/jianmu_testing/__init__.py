@@ -8,29 +8,54 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jianmu_testing.contracts.checkpointer import CheckpointerContract
+    from jianmu_testing.contracts.context_builder import ContextBuilderContract
     from jianmu_testing.contracts.durable_store import DurableStoreContract
+    from jianmu_testing.contracts.event_sink import EventSinkContract
+    from jianmu_testing.contracts.model_client import ModelClientContract
+    from jianmu_testing.contracts.role import RoleContract
     from jianmu_testing.contracts.rules import BrokenRuleError
     from jianmu_testing.contracts.store import StoreContract
+    from jianmu_testing.contracts.tool_provider import ToolProviderContract
+    from jianmu_testing.recording import RecordedModel
     from jianmu_testing.scripted import ScriptedModel, ScriptError, call
+    from jianmu_testing.simulation.search import SimulationError, SimulationSummary, simulate
 
 _MODULES = {
     "BrokenRuleError": "contracts.rules",
     "CheckpointerContract": "contracts.checkpointer",
+    "ContextBuilderContract": "contracts.context_builder",
     "DurableStoreContract": "contracts.durable_store",
+    "EventSinkContract": "contracts.event_sink",
+    "ModelClientContract": "contracts.model_client",
+    "RecordedModel": "recording",
+    "RoleContract": "contracts.role",
     "ScriptError": "scripted",
     "ScriptedModel": "scripted",
+    "SimulationError": "simulation.search",
+    "SimulationSummary": "simulation.search",
     "StoreContract": "contracts.store",
+    "ToolProviderContract": "contracts.tool_provider",
     "call": "scripted",
+    "simulate": "simulation.search",
 }
 
 __all__ = [
     "BrokenRuleError",
     "CheckpointerContract",
+    "ContextBuilderContract",
     "DurableStoreContract",
+    "EventSinkContract",
+    "ModelClientContract",
+    "RecordedModel",
+    "RoleContract",
     "ScriptError",
     "ScriptedModel",
+    "SimulationError",
+    "SimulationSummary",
     "StoreContract",
+    "ToolProviderContract",
     "call",
+    "simulate",
 ]
 
 

@@ -86,7 +86,7 @@ class CheckpointerContract:
 
     @rule
     async def test_a_failed_save_loses_nothing(self, checkpointer: CheckpointerProtocol) -> None:
-        """A checkpoint is saved whole or not at all: one that is not JSON leaves the last intact."""
+        """A checkpoint is saved whole or not at all: one that is refused leaves the last one."""
         await _call(checkpointer.save_checkpoint, "thread", {"number": 1})
         with contextlib.suppress(TypeError, ValueError):
             await _call(checkpointer.save_checkpoint, "thread", {"a": "x" * 99_999, "b": object()})

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn, ParamSpec
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar, cast
 
 import pytest
 
-P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 
 PATIENCE = 60.0
 """Seconds after which a rule counts as broken by a hang."""
@@ -22,22 +23,38 @@ class BrokenRuleError(AssertionError):
     """A plugin broke the rule that the message names."""
 
 
-def rule(test: Callable[P, Awaitable[None]]) -> Callable[P, Awaitable[None]]:
-    """Make an async test whose docstring states a rule, and is quoted if the test fails."""
+def rule(test: F) -> F:
+    """Make a test whose docstring states a rule, and is quoted if the test fails."""
     statement = " ".join((inspect.getdoc(test) or "").split())
 
-    @functools.wraps(test)
-    async def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+    @contextlib.contextmanager
+    def naming_the_rule() -> Iterator[None]:
         __tracebackhide__ = True
         try:
-            async with asyncio.timeout(PATIENCE):
-                await test(*args, **kwargs)
+            yield
         except (Exception, pytest.fail.Exception) as error:
             seen = f"{type(error).__name__}: {error}"
             raise BrokenRuleError(f"Broken rule: {statement}\n{seen}") from error
 
-    marked: Callable[P, Awaitable[None]] = pytest.mark.asyncio(checked)
-    return marked
+    if not inspect.iscoroutinefunction(test):
+        return naming_the_rule()(test)
+
+    @functools.wraps(test)
+    async def checked(*args: Any, **kwargs: Any) -> None:
+        with naming_the_rule():
+            async with asyncio.timeout(PATIENCE):
+                await test(*args, **kwargs)
+
+    return cast("F", pytest.mark.asyncio(checked))
+
+
+class TeamSuite:
+    """A suite that tries its subject in real teams."""
+
+    @pytest.fixture
+    def team_options(self) -> dict[str, Any]:
+        """The options that those teams need, such as `plugin_config`."""
+        return {}
 
 
 def missing_fixture(suite: object, name: str) -> NoReturn:
