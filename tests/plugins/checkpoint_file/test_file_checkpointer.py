@@ -15,6 +15,13 @@ from hypothesis import strategies as st
 
 from jianmu_checkpoint_file import FileCheckpointer
 from jianmu_core import AgentTeam, ConfigError, FormatError, StoreError, role
+from jianmu_testing import CheckpointerContract
+
+
+class TestTheContract(CheckpointerContract):
+    @pytest.fixture
+    def checkpointer(self, tmp_path):
+        return FileCheckpointer(tmp_path)
 
 
 @role(name="adder", trigger="message")
