@@ -67,6 +67,27 @@ def _cpu_time() -> float:
     return time.process_time() + ended_children.ru_utime + ended_children.ru_stime
 
 
+class _Heartbeat:
+    """A timer that keeps the longest gap between its beats, in wall time and in CPU time."""
+
+    def __init__(self) -> None:
+        self.wall = self.cpu = 0.0
+        self._arm()
+
+    def _arm(self) -> None:
+        self._due, self._computed = time.perf_counter() + _HEARTBEAT, time.thread_time()
+        self._timer = asyncio.get_running_loop().call_later(_HEARTBEAT, self._beat)
+
+    def _beat(self) -> None:
+        self.stop()
+        self._arm()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        self.wall = max(self.wall, time.perf_counter() - self._due)
+        self.cpu = max(self.cpu, time.thread_time() - self._computed)
+
+
 class Meter:
     """Times one block, and holds any other figures that the workload adds."""
 
@@ -92,26 +113,13 @@ class Meter:
 
         `stall_cpu_ms` counts only the time for which the loop's own thread was computing.
         """
-        loop = asyncio.get_running_loop()
-        figures = self.figures
-        figures.update(stall_ms=0, stall_cpu_ms=0)
-
-        def beat(wall: float, cpu: float) -> None:
-            nonlocal timer, last
-            last = time.perf_counter(), time.thread_time()
-            figures["stall_ms"] = max(figures["stall_ms"], (last[0] - wall - _HEARTBEAT) * 1e3)
-            figures["stall_cpu_ms"] = max(figures["stall_cpu_ms"], (last[1] - cpu) * 1e3)
-            timer = loop.call_later(_HEARTBEAT, beat, *last)
-
         with self:
-            last = time.perf_counter(), time.thread_time()
-            timer = loop.call_later(_HEARTBEAT, beat, *last)
+            heartbeat = _Heartbeat()
             try:
                 yield
             finally:
-                timer.cancel()
-                beat(*last)
-                timer.cancel()
+                heartbeat.stop()
+        self.figures.update(stall_ms=heartbeat.wall * 1e3, stall_cpu_ms=heartbeat.cpu * 1e3)
 
     @contextlib.contextmanager
     def with_memory(self, agents: int) -> Iterator[None]:

@@ -34,8 +34,8 @@ def peers_python() -> Path:
     if not complete.exists():
         print(f"Installing the peers in {folder}", file=sys.stderr)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        if subprocess.run([*install, "--requirement", REQUIREMENTS]).returncode:
+        install = [str(python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        if subprocess.run([*install, "--requirement", str(REQUIREMENTS)]).returncode:
             raise BenchmarkError(f"pip could not install {REQUIREMENTS}.")
         complete.touch()
     return python

@@ -37,7 +37,7 @@ def _model_server() -> Iterator[str]:
         # The caller checks this count, so a side that trims its history cannot pass.
         return f"{script.answer} after {sum(PAYLOAD in text for _, text in request.turns)}"
 
-    class Server(ModelServer):
+    class Server(ModelServer):  # type: ignore[misc]
         def respond(self, request: Any) -> Any:
             response = super().respond(request)
             # OpenAI always sends these fields, and the peers' clients read them.

@@ -75,7 +75,7 @@ def command_line(n: int, meter: Meter) -> int:
     with scratch_file("jianmu.yaml") as path:
         path.write_text(f"entry: role0\nroles:\n{roles}")
         path.with_name("greeting.py").write_text(_GREETER)
-        command = [Path(sys.executable).with_name("jianmu"), "run", path.parent, "world"]
+        command = [str(Path(sys.executable).with_name("jianmu")), "run", str(path.parent), "world"]
         with meter:
             done = subprocess.run(command, capture_output=True, text=True)
     expect(f"output, with {done.stderr!r}", done.stdout.strip(), "Hello, world")

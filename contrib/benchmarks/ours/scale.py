@@ -103,7 +103,7 @@ async def sessions(n: int, meter: Meter) -> int:
             teams = await asyncio.gather(*map(open_team, range(n)))
             results = await asyncio.gather(*(team.run("boss", team.session_id) for team in teams))
         meter.figures["peak_mb"] = memory_kb("VmHWM") * _MB
-        meter.figures["sessions"] = sum(each.owned for each in store.sessions())
+        expect("sessions open together", sum(each.owned for each in store.sessions()), n)
         expect("outputs", [each.output for each in results], [f"s{i}" for i in range(n)])
         await asyncio.gather(*(team.close() for team in teams))
         store.close()

@@ -56,7 +56,7 @@ class ScriptedClient(ChatCompletionClient):
 
 def assistants(script: Script, count: int, client: ChatCompletionClient) -> list[AssistantAgent]:
     """An assistant keeps its conversation, so each run needs its own. Making them is not timed."""
-    tools = [FunctionTool(script.add, "Add two integers.")]
+    tools: list[Any] = [FunctionTool(script.add, "Add two integers.")]
     return [
         AssistantAgent("a", client, tools=tools, max_tool_iterations=script.steps + 1)
         for _ in range(count)

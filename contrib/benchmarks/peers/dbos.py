@@ -14,6 +14,7 @@ from contrib.benchmarks.harness import (
     PAYLOAD,
     POSTGRES,
     Meter,
+    Workload,
     expect,
     main,
     scratch_file,
@@ -101,7 +102,7 @@ async def durable_react(n: int, meter: Meter) -> int:
 
 
 if __name__ == "__main__":
-    workloads = {
+    workloads: dict[str, Workload] = {
         "sqlite_hop": partial(hops, on_sqlite),
         "sqlite_hops": partial(hops, on_sqlite, pairs=PAIRS),
         "postgres_hop": partial(hops, on_postgres),

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, StateGraph
 
-from contrib.benchmarks.harness import PAIRS, PAYLOAD, Meter, expect, main, scratch_file
+from contrib.benchmarks.harness import PAIRS, PAYLOAD, Meter, Workload, expect, main, scratch_file
 
 _SYNCHRONOUS_FULL = 2
 
@@ -18,13 +18,13 @@ class Ball(TypedDict):
     hops: int
 
 
-def hit(ball: Ball) -> Ball:
-    return {"text": ball["text"], "hops": ball["hops"] + 1}
+def hit(state: Ball) -> Ball:
+    return {"text": state["text"], "hops": state["hops"] + 1}
 
 
 def rally(n: int, meter: Meter, saver: SqliteSaver | None = None, pairs: int = 1) -> int:
-    def route(ball: Ball) -> str:
-        return "a" if ball["hops"] < 2 * n else END
+    def route(state: Ball) -> str:
+        return "a" if state["hops"] < 2 * n else END
 
     builder = StateGraph(Ball).add_node("a", hit).add_node("b", hit)
     builder.add_edge(START, "a").add_edge("a", "b").add_conditional_edges("b", route, ["a", END])
@@ -51,5 +51,9 @@ def sqlite_hop(n: int, meter: Meter, pairs: int = 1) -> int:
 
 
 if __name__ == "__main__":
-    durable = {"sqlite_hop": sqlite_hop, "sqlite_hops": partial(sqlite_hop, pairs=PAIRS)}
-    main({"pingpong": rally, **durable}.get)
+    workloads: dict[str, Workload] = {
+        "pingpong": rally,
+        "sqlite_hop": sqlite_hop,
+        "sqlite_hops": partial(sqlite_hop, pairs=PAIRS),
+    }
+    main(workloads.get)
