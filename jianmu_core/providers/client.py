@@ -37,6 +37,8 @@ logger = logging.getLogger("jianmu.models")
 
 _Items = AsyncGenerator[ModelDelta | ModelResponse, None]
 _MOST_MISSES = 2
+_HTTP_LIBRARY = "httpx2"
+"""What both SDKs stand on. It comes with them, and the kernel does not depend on it."""
 
 
 class Exchange(Protocol):
@@ -60,6 +62,12 @@ class _Tries:
     misses: int = 0
     rate_limits: int = 0
     waited: float = 0
+
+
+@functools.cache
+def _tls_context() -> Any:
+    """Loading certificates takes 20 ms, which each session of a quiet service would pay."""
+    return importlib.import_module(_HTTP_LIBRARY).create_ssl_context()
 
 
 def _setting(option: object, *variables: str) -> str:
@@ -136,10 +144,10 @@ class ProviderClient(ABC):
 
     @abstractmethod
     def exchange(self, request: ModelRequest, stream: bool, refused: set[str]) -> Exchange:
-        """Put *request* in the wire format, without the features that were *refused*."""
+        """Put *request* in the wire format, working round the features that were *refused*."""
 
     def refused_feature(self, error: AttemptError, body: Json) -> str | None:
-        """The feature of *body* that a 400 objects to, if the request can do without it."""
+        """The feature of *body* that a 400 objects to, if `exchange` can work round it."""
         return None
 
     def remembers(self, feature: str) -> bool:
@@ -216,11 +224,11 @@ class ProviderClient(ABC):
     async def _attempt(self, exchange: Exchange, key: str, endpoint: Endpoint) -> _Items:
         """Send one request when its turn comes."""
         sdk = await self._turn(key, endpoint)
-        package = sys.modules[self.provider]
+        package, http = sys.modules[self.provider], sys.modules[_HTTP_LIBRARY]
         body = {"model": self.model, **exchange.body, **self._fields}
         body = {name: value for name, value in body.items() if value is not None}
         # The SDKs' typed methods walk every message and build a model for every event, which
-        # costs several times the rest. A lone surrogate, which they refuse, becomes "?".
+        # costs more than all the rest. A lone surrogate, which they refuse, becomes "?".
         payload = to_json(body).encode(errors="replace")
         post = functools.partial(sdk.post, self.path, cast_to=object, content=payload)
         try:
@@ -243,8 +251,8 @@ class ProviderClient(ABC):
                 raise NoServiceError("the answer is not a whole reply of a model")
             endpoint.has_answered = True
             response, tokens = exchange.read(reply)
-        except package.APIError as error:
-            raise from_sdk(error, package) from None
+        except (package.APIError, http.RequestError) as error:
+            raise from_sdk(error, package, http) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise AttemptError(f"the reply is malformed ({describe_error(error)})") from None
         response.usage = priced(tokens or estimated(payload, response), self._prices)
@@ -255,9 +263,13 @@ class ProviderClient(ABC):
         options = {"base_url": self.base_url, "api_key": key or "none", "max_retries": 0}
 
         def make() -> Any:
-            timeout = importlib.import_module(self.provider).Timeout
-            limits = timeout(self._timeout, connect=min(self._timeout, 10))
-            return self.make_sdk(**options, timeout=limits, default_headers=dict(self._headers))
+            package = importlib.import_module(self.provider)
+            return self.make_sdk(
+                **options,
+                timeout=package.Timeout(self._timeout, connect=min(self._timeout, 10)),
+                default_headers=dict(self._headers),
+                http_client=package.DefaultAsyncHttpxClient(verify=_tls_context()),
+            )
 
         settings = (self.provider, *options.values(), self._timeout, self._headers)
         connection = await Connection.shared(self, settings, make)

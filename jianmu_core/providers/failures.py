@@ -98,18 +98,19 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def from_sdk(error: Any, package: Any) -> AttemptError:
-    """Read an `APIError` of *package*. Both SDKs have the same family of exceptions."""
+def from_sdk(error: Any, package: Any, http: Any) -> AttemptError:
+    """Read an error of the SDK *package*, or one of its HTTP library that it let through."""
     if isinstance(error, package.APIStatusError):
         return AttemptError.of(error.body, error.status_code, error.response.headers)
-    if not isinstance(error, package.APIConnectionError):
+    if isinstance(error, package.APIConnectionError):
+        error = error.__cause__
+    elif isinstance(error, package.APIError):
         return AttemptError.of(error.body)
-    cause = error.__cause__
-    if type(cause).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError"):
-        return NoServiceError(f"could not connect ({str(cause) or 'timed out'})")
-    if isinstance(error, package.APITimeoutError):
+    if isinstance(error, http.ConnectError | http.ConnectTimeout | http.ProxyError):
+        return NoServiceError(f"could not connect ({str(error) or 'timed out'})")
+    if isinstance(error, http.TimeoutException):
         return AttemptError("nothing arrived within the timeout")
-    return AttemptError(f"the connection broke ({type(cause).__name__})")
+    return AttemptError(f"the connection broke ({type(error).__name__})")
 
 
 def backoff(tries: int, most: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from jianmu_core import ModelRequest, ModelResponse
 from jianmu_core.providers import AttemptError, Json, ProviderClient, text_of
 from jianmu_model_openai.replies import REASONING_FIELDS, ChatExchange
-from jianmu_model_openai.requests import messages_of, tool_choice_of, tools_of
+from jianmu_model_openai.requests import add_stand_ins, messages_of, tool_choice_of, tools_of
 
 
 class OpenAIClient(ProviderClient):
@@ -28,6 +28,7 @@ class OpenAIClient(ProviderClient):
     def exchange(self, request: ModelRequest, stream: bool, refused: set[str]) -> ChatExchange:
         extra_key = self.extra_key
         body: Json = {"messages": messages_of(request.messages, extra_key)}
+        add_stand_ins(body["messages"], refused)
         if request.tools:
             body["tools"] = tools_of(request.tools, simple="gemini" in self.model.lower())
             body["tool_choice"] = tool_choice_of(request.tool_choice)
@@ -43,9 +44,8 @@ class OpenAIClient(ProviderClient):
     def refused_feature(self, error: AttemptError, body: Json) -> str | None:
         if body.get("max_tokens") and "max_completion_tokens" in error.text:
             return "max_tokens"
-        if "stream_options" in body and "stream_options" in error.text:
-            return "stream_options"
-        return None
+        named = ("stream_options", "reasoning_content", "thought_signature")
+        return next((name for name in named if name in error.text), None)
 
     def reasoning(self, response: ModelResponse) -> str:
         fields = response.extra.get(self.extra_key, {})

@@ -37,6 +37,17 @@ def messages_of(messages: Iterable[Message], extra_key: str) -> list[Json]:
     return sent
 
 
+def add_stand_ins(sent: list[Json], demanded: set[str]) -> None:
+    """Fill in the fields that a service demands of turns which another model made."""
+    for turn in sent:
+        if "reasoning_content" in demanded and turn["role"] == "assistant":
+            turn.setdefault("reasoning_content", "")
+        if "thought_signature" in demanded and "tool_calls" in turn:
+            # Gemini signs the first call of a turn, and takes this word for a missing signature.
+            unsigned = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+            turn["tool_calls"][0].setdefault("extra_content", unsigned)
+
+
 def _assistant_turn(message: Message, extra_key: str) -> list[Json]:
     text = text_of(message.content)
     if not (text or message.tool_calls):

@@ -135,6 +135,21 @@ class TestChatCompletions(Fixtures):
         last = server.requests[-1].body
         assert last.keys() == {"model", "messages", "stream", "max_completion_tokens"}
 
+    @pytest.mark.parametrize(
+        ("complaint", "stand_in"),
+        [
+            ("The `reasoning_content` must be passed back", '"reasoning_content": ""'),
+            ("Function call is missing a thought_signature", "skip_thought_signature_validator"),
+        ],
+    )
+    async def test_a_thinking_model_takes_over_from_another(
+        self, server, make, complaint, stand_in
+    ):
+        server.script += [call("add"), error(400, complaint), "3"]
+        request = after(SUM, await answer(make("earlier"), SUM), 3)
+        assert (await answer(make(), request)).content == "3"
+        assert [stand_in in json.dumps(each.body) for each in server.requests[1:]] == [False, True]
+
     async def sent_schema(self, server, client, offered):
         server.script += ["Hi."]
         await answer(client, ModelRequest(HELLO.messages, [offered]))
