@@ -94,6 +94,7 @@ from jianmu_core.runtime.telemetry import TelemetryHub
 from jianmu_core.team import AgentTeam, AgentTeamDefaults
 from jianmu_core.tools import tool
 from jianmu_core.tree.actions import SendMessage, SpawnAgent
+from jianmu_core.tree.calls import CallOutcome
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.nodes import AsyncBehaviour, AsyncNode, Node, Status
 from jianmu_core.tree.roles import FunctionalRole, FunctionRole, role
@@ -130,6 +131,7 @@ __all__ = [
     "BudgetExceededError",
     "BudgetSpec",
     "CallOrigin",
+    "CallOutcome",
     "CallRefusedError",
     "CapExceededError",
     "CheckpointerProtocol",

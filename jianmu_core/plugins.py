@@ -40,6 +40,17 @@ _STOCK = {
 }
 
 
+class _Hooks:
+    def __init__(self, functions: dict[str, Any]) -> None:
+        vars(self).update(functions)
+
+    def __dir__(self) -> list[str]:
+        return list(vars(self))
+
+
+_SPECS: Any = _Hooks({name: getattr(hookspecs, name) for name in _HOOK_NAMES})
+
+
 @dataclass(frozen=True)
 class PluginInfo:
     """One plugin. If it could not be loaded, `error` says why."""
@@ -55,6 +66,17 @@ class PluginInfo:
         """How errors name it."""
         source = f"from {self.distribution} {self.version}" if self.distribution else "passed in"
         return f"Plugin {self.name!r} ({source})"
+
+    @functools.cached_property
+    def implementations(self) -> object:
+        """Its hook functions alone, since pluggy inspects every attribute of what it is given."""
+        manager = _new_manager()
+        marked = [
+            (name, getattr(self.plugin, name))
+            for name in dir(self.plugin)
+            if manager.parse_hookimpl_opts(self.plugin, name) is not None
+        ]
+        return _Hooks(dict(marked))
 
     @property
     def hooks(self) -> list[str]:
@@ -137,7 +159,7 @@ def _incompatibility(requirements: list[str] | None) -> str | None:
 
 def _new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager("jianmu")
-    manager.add_hookspecs(hookspecs)
+    manager.add_hookspecs(_SPECS)
     return manager
 
 
@@ -191,9 +213,9 @@ class Plugins:
                     f"disabled_plugins or {DISABLE_VARIABLE}."
                 )
             if info.plugin is not None and name not in disabled:
-                if self._manager.is_registered(info.plugin):
+                if any(info.plugin is each.plugin for each in self._infos.values()):
                     continue
-                self._manager.register(info.plugin, name)
+                self._manager.register(info.implementations, name)
                 self._infos[name] = info
 
     def call(self, hook: str, **arguments: Any) -> list[tuple[PluginInfo, Any]]:

@@ -172,7 +172,7 @@ def _info(profile: dict[str, Any], record: dict[str, Any]) -> AgentInfo:
         record.get("mail", 0),
         record.get("run", 0),
         Usage(*record.get("usage", ())),
-        record.get("groups", []),
-        record.get("topics", []),
+        profile["groups"],
+        profile["topics"],
         record["error"][1] if "error" in record else None,
     )

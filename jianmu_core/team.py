@@ -22,6 +22,7 @@ from jianmu_core.runtime.front import AgentRuntime, node_frame
 from jianmu_core.runtime.jobs import RunResult
 from jianmu_core.runtime.session import Session
 from jianmu_core.runtime.streams import Streams
+from jianmu_core.tree.frame import CURRENT
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,11 @@ class AgentTeam:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def _ready_session(self) -> Session | None:
+        """The session, if it is open and the caller is plainly not a node."""
+        runtime = self.runtime
+        return runtime._open_session if runtime._initialized and CURRENT.get() is None else None
+
     async def _session(self, waiting_call: str) -> Session:
         session = await self.runtime._opened()
         if node_frame(session) is not None:
@@ -117,7 +123,7 @@ class AgentTeam:
         With a *dedupe_key*, the request outlives a time-out or a crash of its caller, and asking
         again with that key attaches to it.
         """
-        session = await self._session("ask")
+        session = self._ready_session() or await self._session("ask")
         return await session.outside.ask(content, to_agent_id, timeout, dedupe_key)
 
     async def stream(

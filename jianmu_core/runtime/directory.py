@@ -13,7 +13,7 @@ from jianmu_core.contracts.errors import ConfigError, FormatError, UnknownNameEr
 from jianmu_core.contracts.failures import Failure, describe_error
 from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus, Constraints
 from jianmu_core.runtime import layout, saving
-from jianmu_core.runtime.host import Host
+from jianmu_core.runtime.host import NO_NAMES, Host
 from jianmu_core.runtime.timers import Timer
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.runner import ReactiveRunner
@@ -156,6 +156,8 @@ class Directory:
         try:
             stored = loads(raw)
             host = Host(session, saving.profile_from_json(stored), stored["number"])
+            host.groups = set(stored["groups"]) or NO_NAMES
+            host.topics = set(stored["topics"]) or NO_NAMES
             record = loads(journal.get(layout.AGENTS + name) or b"")
             saving.load_fields(host, record)
             rows = saving.split_rows(agent_id, journal.scan(layout.data_prefix(agent_id)))
@@ -167,7 +169,7 @@ class Directory:
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             text = f"The records of agent {agent_id!r} are corrupt: {describe_error(error)}"
             raise FormatError(text) from error
-        host.stored, host.stored_wake = saving.WHOLE, saving.UNKNOWN_WAKE
+        host.is_stored, host.unsaved, host.stored_wake = True, (), saving.UNKNOWN_WAKE
         host.trigger = "always"
         self._install(host, ReactiveRunner(WaitForever("held"), host.state, RunContext()))
         host.runner.records = records
@@ -202,7 +204,7 @@ class Directory:
                 saving.thaw(host)
                 return None
             if not host.running:
-                host.frozen, host.stored = None, ("profile",)
+                host.frozen, host.unsaved = None, (*host.unsaved, "shape")
                 return None
             problem = (
                 f"the tree of role {name!r} changed shape in the middle of its run. Restore the "

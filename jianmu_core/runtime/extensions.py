@@ -48,7 +48,7 @@ class Extensions:
     def collect(self) -> None:
         """Call the hooks, once the runtime that they are given is complete enough to use."""
         plugins, options, runtime = self.plugins, self._options, self._front
-        self.context_builder = self._context_builder(options.context_builder)
+        self.context_builder = self.builder(options.context_builder)
         given = options.default_model_client
         self.default_model_client = None if given is None else self.model(given)
         self._offered_providers = plugins.collect("jianmu_tool_providers", runtime=runtime)
@@ -131,7 +131,8 @@ class Extensions:
             self._models[key] = _made(f"model {use!r}", factory, name, **settings)
         return self._models[key]
 
-    def _context_builder(self, spec: Any) -> Any:
+    def builder(self, spec: Any) -> Any:
+        """A context builder as it is, or the one that a plugin makes for a name."""
         if spec is None or hasattr(spec, "transform"):
             return spec
         settings = dict(spec) if isinstance(spec, Mapping) else {"use": spec}

@@ -81,6 +81,10 @@ class AgentRuntime(RuntimeBase):
         """The client for `"prefix:NAME"` or `{"use": ..., **options}`. Equal ones are shared."""
         return self._extensions.model(model)
 
+    def resolve_context_builder(self, builder: Any) -> Any:
+        """A new context builder for a name or `{"use": ..., **options}`."""
+        return self._extensions.builder(builder)
+
     def get_all_tools(self, agent_id: str) -> list[Tool]:
         """The tools that the providers offer an agent now."""
         return self._extensions.tools_for(self.get_profile(agent_id))

@@ -22,7 +22,7 @@ from jianmu_core.tree.state import StateManager
 if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
 
-_NO_NAMES: frozenset[str] = frozenset()
+NO_NAMES: Any = frozenset()
 
 
 @dataclass(slots=True)
@@ -55,6 +55,7 @@ class Host:
         "hops",
         "hungry",
         "id",
+        "is_stored",
         "mailbox",
         "number",
         "outcome",
@@ -78,12 +79,12 @@ class Host:
         "started_by_hand",
         "starter",
         "state",
-        "stored",
         "stored_wake",
         "took",
         "topics",
         "trigger",
         "unpriced",
+        "unsaved",
         "usage",
         "watched",
     )
@@ -100,7 +101,8 @@ class Host:
         """Its place in the order of creation."""
         self.role: AgentRole | None = None
         self.mailbox = Mailbox()
-        self.groups = self.topics = _NO_NAMES
+        self.groups: set[str] = NO_NAMES
+        self.topics: set[str] = NO_NAMES
         self.attached_to: str | None = None
         self.usage: Usage | None = None
         self.unpriced = False
@@ -138,7 +140,8 @@ class Host:
         self.gate_waiters: list[Any] | None = None
 
         # What the store has.
-        self.stored: tuple[str, ...] = ()
+        self.is_stored = False
+        self.unsaved: tuple[str, ...] = ("profile", "shape")
         self.stored_wake: float | None = None
 
     @property
@@ -178,6 +181,12 @@ class Host:
     def in_hand(self) -> list[Message]:
         """The messages that its run has taken."""
         return [message for _, hand in self.runner.hands for message in hand]
+
+    def touch_profile(self) -> None:
+        """Have the record of its profile and memberships written again."""
+        if "profile" not in self.unsaved:
+            self.unsaved += ("profile",)
+        self.touch()
 
     def refresh_gate(self) -> None:
         """Work out whether it may take its next step, and if so let it."""

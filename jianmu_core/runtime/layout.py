@@ -1,7 +1,7 @@
 """The keys of a session's records, and the version of their format.
 
 meta                            counters, and the format
-profile/AGENT                   who the agent is
+profile/AGENT                   who the agent is, and its groups and topics
 agent/AGENT                     where it is: status, tree position, mail in hand, spend
 active/AGENT                    present while it has work or a timer, so opening can find it
 data/AGENT/shape                its tree's nodes

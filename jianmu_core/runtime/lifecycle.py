@@ -80,7 +80,8 @@ class Lifecycle:
         if state:
             host.state.initialize(state)
         if cause is None:
-            host.request_id = session.new_request_id()
+            # A generated id is unique already, and sharing it saves memory in every agent.
+            host.request_id = session.new_request_id(None if agent_id else host.id)
         else:
             host.request_id, host.hops, host.ask_seq = cause.request_id, cause.hops, cause.ask_seq
         directory.loaded[host.id] = host
@@ -91,8 +92,8 @@ class Lifecycle:
             session.tables.children.add(parent.id, host.id)
         if agent_id is not None:
             session.tables.killed.pop(agent_id)
-        spawner = (None, None) if cause is None else (cause.id, cause.run)
-        journal.emit("agent_created", host, (_created, profile, mode, *spawner))
+        spawner_id, spawner_run = (None, None) if cause is None else (cause.id, cause.run)
+        journal.emit("agent_created", host, (_created, profile, mode, spawner_id, spawner_run))
         for kind, name in memberships:
             session.router.set_membership(host, kind, name, True)
         if host.trigger != "message":
@@ -177,7 +178,7 @@ class Lifecycle:
             for seq in seqs:
                 host.mailbox.count_failure(seq, 0)
                 host.mailbox.wake_seq = max(host.mailbox.wake_seq, seq)
-        host.frozen, host.stored = None, ("profile",)
+        host.frozen, host.unsaved = None, (*host.unsaved, "shape")
 
     def set_budget(self, agent_id: str, budget: BudgetSpec | None) -> None:
         """Replace an agent's budget, and let the agents that a budget holds try again."""
@@ -189,8 +190,7 @@ class Lifecycle:
         stored = {**host.profile.metadata.get("constraints", {"sandbox": None})}
         stored["budget"] = context.constraints.to_dict()["budget"]
         host.profile.budget, host.profile.metadata["constraints"] = budget, stored
-        host.stored = tuple(part for part in host.stored if part != "profile")
-        host.touch()
+        host.touch_profile()
         for held in list(self._session.watch.held):
             if held.frozen is None and host in self._session.budgets.lineage(held):
                 self.unhold(held)
@@ -230,7 +230,7 @@ class Lifecycle:
         del self._directory.loaded[host.id]
         journal.agent_count -= 1
         journal.hosts.pop(host, None)
-        if host.stored:
+        if host.is_stored:
             journal.erased.add(host.id)
         host.runner.closed = True
         session.tables.killed.put(host.id, None)

@@ -87,6 +87,7 @@ async def _pay_for(
         await budgets.admit(frame, holders)
     call.state = STARTED
     frame.record.open[call.key] = call
+    host.touch()
     session.effects.in_flight.add(call)
     frame.active += 1
     if frame.blocked:

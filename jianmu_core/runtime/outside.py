@@ -80,30 +80,22 @@ class Outside:
         timeout: float | None,
         dedupe_key: str | None,
         on_request: Callable[[str | None], None] | None = None,
+        driving: bool = False,
     ) -> Message:
         """Ask an agent. *on_request* is given the request's id before any event can carry it."""
         session = self._session
         session.enter()
-        check_seconds("timeout", timeout)
+        if not (session.options.auto_start or driving):
+            with session.scheduler.driving():
+                return await self.ask(content, target_id, timeout, dedupe_key, on_request, True)
         if target_id == USER:
             raise ConfigError("The calling program cannot ask itself.")
+        loop: Any = session.loop
+        deadline = None
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+            deadline = loop.time() + timeout
         message = session.router.compose(None, USER, content, target_id, None, None, None)
-        if session.options.auto_start:
-            return await self._ask(message, timeout, dedupe_key, on_request)
-        with session.scheduler.driving():
-            return await self._ask(message, timeout, dedupe_key, on_request)
-
-    async def _ask(
-        self,
-        message: Message,
-        timeout: float | None,
-        dedupe_key: str | None,
-        on_request: Callable[[str | None], None] | None,
-    ) -> Message:
-        session = self._session
-        target_id = message.to_agent_id or ""
-        loop = asyncio.get_running_loop()
-        deadline = None if timeout is None else loop.time() + timeout
         if session.room.full_recipient(message) and self._earlier("ask", dedupe_key) is None:
             try:
                 async with asyncio.timeout_at(deadline):
@@ -112,7 +104,7 @@ class Outside:
                 raise timed_out(target_id).error() from None
 
         kept = dedupe_key is not None
-        earlier = self._earlier("ask", dedupe_key)
+        earlier = self._earlier("ask", dedupe_key) if kept else None
         seq, request_id = earlier[:2] if earlier else (session.journal.seq + 1, message.request_id)
         if on_request is not None:
             on_request(request_id)
@@ -129,13 +121,13 @@ class Outside:
         if not earlier:
             if kept:
                 session.tables.outcomes.put(str(seq), None)
+                self._remember("ask", dedupe_key, Message(seq=seq, request_id=request_id))
             session.router.post(None, message, is_ask=True)
-            self._remember("ask", dedupe_key, message)
-        session.watch.look_again()
         session.scheduler.hurry()
         future = waiter[0]
         if future.done():
             return _reply(future.result())
+        session.watch.look_again()
         session.protect(future)
         try:
             async with asyncio.timeout_at(deadline):

@@ -178,14 +178,16 @@ class Router:
             return
         sets = self._session.tables.groups if is_group else self._session.tables.topics
         (sets.add if member else sets.remove)(name, host.id)
+        names = names or set()
+        names ^= {name}
         if is_group:
-            host.groups = names ^ {name}
+            host.groups = names
             self._journal.emit("group_joined" if member else "group_left", host, {"group_id": name})
         else:
-            host.topics = names ^ {name}
+            host.topics = names
             event_type = "topic_subscribed" if member else "topic_unsubscribed"
             self._journal.emit(event_type, host, {"topic": name})
-        host.touch()
+        host.touch_profile()
 
 
 def check_targets(to_agent_id: str | None, group_id: str | None, topic: str | None) -> None:

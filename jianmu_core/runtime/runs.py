@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from jianmu_core.runtime.mailbox import NO_MAIL
 from jianmu_core.runtime.scheduler import SLICE
 from jianmu_core.tree.nodes import FAILURE, RUNNING, SUCCESS, Status
 from jianmu_core.tree.wakeups import FIRST_POLL, SLOWEST_POLL, next_tick
@@ -67,7 +68,7 @@ class Runs:
             self._resume(host, has_mail)
         elif has_mail or host.start_due:
             if not host.run:
-                journal.emit("agent_started", host)
+                journal.notes.append(("agent_started", host.id, now, host.request_id, 0, None))
             host.run += 1
             host.running = True
             host.starter = 0 if host.start_due else first
@@ -161,6 +162,9 @@ class Runs:
             notes.append(("agent_mailbox_continue", host.id, now, host.request_id, host.run, None))
             again = True
         elif host.took > 0:
+            if host.run == 1 and not queue:
+                # Many agents serve only once, and these two are a third of an idle one's memory.
+                mailbox.queue, host.owed = NO_MAIL, host.owed or None
             notes.append(("mailbox_drained", host.id, now, host.request_id, host.run, None))
         if host.watched:
             session.watch.run_ended(host)

@@ -41,13 +41,13 @@ _PLAIN_FIELDS = (
 )
 _plain_values = attrgetter(*_PLAIN_FIELDS)
 POSITION_FIELDS = ("position", "hands", "bounced")
-WHOLE = ("profile", "shape")
 UNKNOWN_WAKE = -1.0
 _WAITS_LISTED = 8
 
 
-def profile_to_json(profile: AgentProfile, number: int) -> dict[str, Any]:
-    """A profile's record, with its place in the order of creation."""
+def profile_to_json(host: Host) -> dict[str, Any]:
+    """The record of what seldom changes: the profile, its place in order, and its memberships."""
+    profile = host.profile
     return {
         "id": profile.id,
         "role": profile.role,
@@ -55,7 +55,9 @@ def profile_to_json(profile: AgentProfile, number: int) -> dict[str, Any]:
         "task": profile.task,
         "budget": profile.budget and asdict(profile.budget),
         "metadata": profile.metadata,
-        "number": number,
+        "number": host.number,
+        "groups": sorted(host.groups),
+        "topics": sorted(host.topics),
     }
 
 
@@ -86,8 +88,6 @@ def record_of(host: Host) -> dict[str, Any]:
             len(mailbox.queue),
             mailbox.wake_seq if host.running or host.has_waking_mail else 0,
         )
-    if host.groups or host.topics:
-        data["groups"], data["topics"] = sorted(host.groups), sorted(host.topics)
     if host.usage is not None:
         data["usage"] = usage_to_json(host.usage)
     if host.error is not None:
@@ -147,12 +147,12 @@ def save(host: Host, batch: Batch) -> None:
     """Add the agent's changed records to *batch*."""
     name, writes, runner = key_part(host.id), batch.writes, host.runner
     prefix = f"data/{name}/"
-    if host.stored is not WHOLE:
-        if "profile" not in host.stored:
-            writes[layout.PROFILES + name] = dumps(profile_to_json(host.profile, host.number))
-        if "shape" not in host.stored:
+    if host.unsaved:
+        if "profile" in host.unsaved:
+            writes[layout.PROFILES + name] = dumps(profile_to_json(host))
+        if "shape" in host.unsaved:
             writes[prefix + "shape"] = dumps(shape_to_json(host))
-        host.stored = WHOLE
+        host.is_stored, host.unsaved = True, ()
     writes[layout.AGENTS + name] = dumps(record_of(host))
     host.state.committed.drain(prefix + "state/", batch)
     host.mailbox.drain(prefix + "mail/", host.in_hand() if runner.hands else (), batch)
@@ -210,8 +210,6 @@ def load_fields(host: Host, data: dict[str, Any]) -> None:
         host.error = Failure(*data["error"])
     if "outcome" in data:
         host.outcome = Status(data["outcome"])
-    if "groups" in data:
-        host.groups, host.topics = frozenset(data["groups"]), frozenset(data["topics"])
     if "usage" in data:
         host.usage = Usage(*data["usage"])
     if "owed" in data:

@@ -112,9 +112,9 @@ class Session:
         self._ids += 1
         return f"{self._token}-{self._ids}"
 
-    def new_request_id(self) -> str:
+    def new_request_id(self, unique: str | None = None) -> str:
         """The id of a request from outside, as middleware has marked it."""
-        request_id = self.unique_id()
+        request_id = unique or self.unique_id()
         for screen in self._request_screens:
             request_id = screen(request_id)
         return request_id

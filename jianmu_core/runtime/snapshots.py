@@ -48,8 +48,8 @@ def export(session_id: str, records: Iterable[Record]) -> dict[str, Any]:
                 "profile": profile,
                 "state": seeded | states[name],
                 "mailbox_cursor_seq": _last_received(states[name]),
-                "groups": record.get("groups", []),
-                "topics": record.get("topics", []),
+                "groups": profile.pop("groups"),
+                "topics": profile.pop("topics"),
                 "attached_to": record.get("attached_to"),
                 "paused": record.get("paused", False),
                 "auto_mode": record.get("auto_mode", False),
@@ -91,7 +91,9 @@ def records_of(snapshot: Any) -> dict[str, bytes]:
             raise ValueError("a record has an impossible key")
         for host in snapshot["hosts"]:
             name = key_part(host["profile"]["id"])
-            records[layout.PROFILES + name] = dumps(host["profile"])
+            records[layout.PROFILES + name] = dumps(
+                {**host["profile"], "groups": host["groups"], "topics": host["topics"]}
+            )
             records[layout.AGENTS + name] = dumps(host["record"])
             for key, value in host["state"].items():
                 records[f"data/{name}/state/{key_part(key)}/"] = dumps([key, value])

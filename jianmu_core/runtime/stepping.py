@@ -28,7 +28,7 @@ async def step_one(session: Session, host: Host) -> Status:
     journal = session.journal
     if session.scheduler.ticking:
         raise CallRefusedError("An agent cannot be stepped from inside a tick.")
-    if journal.visible_seq < journal.seq or journal.woken:
+    if journal.visible_seq < journal.seq or journal.woken or session.scheduler.overdue():
         await journal.flush()
     session.check_store()
     host = session.directory.find(host.id) or host

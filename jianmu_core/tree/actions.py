@@ -148,11 +148,16 @@ class SendMessage(_RuntimeNode):
     def update(self) -> Status:
         if not self._acts_in_tick():
             return super().update()
-        content = self._setting(self.content, "content", self.content_key)
-        if content is None:
+        content = self.content
+        if (
+            content is None
+            and (content := self._setting(None, "content", self.content_key)) is None
+        ):
             return self._fail(f"no content was given, and state has none at {self.content_key!r}")
         to_agent_id, group_id, topic = self._targets()
-        sender_id = self._setting(self.sender_id, "sender_id", self.sender_key)
+        sender_id = self.sender_id
+        if sender_id is None and (self.sender_key != "agent_id" or self.ports or self.namespace):
+            sender_id = self._setting(None, "sender_id", self.sender_key)
         agent: Any = self.ctx.runner.agent
         # The send and this node's SUCCESS are one step, so there is nothing to replay.
         agent.send(content, to_agent_id, group_id, topic, None, sender_id)

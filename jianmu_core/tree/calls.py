@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from jianmu_core.contracts.codec import from_json, to_json
 from jianmu_core.contracts.failures import Failure
@@ -26,6 +26,16 @@ SETTLED = (DONE, FAILED)
 
 PROGRESS = "progress"
 OUTSIDE_EFFECTS = ("effect", "tool")
+
+
+class CallOutcome(NamedTuple):
+    """What had become of a `ctx` call when its node was stopped."""
+
+    started: bool
+    """For a tool or an effect: it began at some time, in this process or an earlier one."""
+    settled: bool
+    result: Any = None
+    error: str | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +64,13 @@ class Call:
     def settled(self) -> bool:
         """Whether it has its result or its error."""
         return self.state in SETTLED
+
+    def outcome(self) -> CallOutcome:
+        """How far it has come."""
+        started = self.token is not None
+        if self.state == FAILED:
+            return CallOutcome(started, True, error=self.value.text)
+        return CallOutcome(started, self.state == DONE, self.value if self.state == DONE else None)
 
     def recorded_error(self) -> BaseException:
         """The error to raise again. The original object is used while there is one."""

@@ -12,7 +12,8 @@ from py_trees import common, logging
 from py_trees.behaviour import Behaviour
 
 from jianmu_core.contracts.errors import CallRefusedError, EffectError
-from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
+from jianmu_core.tree.calls import CallOutcome
+from jianmu_core.tree.frame import CURRENT, TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.tree.context import RunContext
@@ -70,9 +71,10 @@ class Node(Behaviour):
         if ports is not None:
             self.ports = dict(ports)
 
-    @functools.cached_property
+    @property
     def id(self) -> uuid.UUID:  # type: ignore[override]
-        return uuid.uuid4()
+        # Composites ask for it, but only to tell living nodes apart.
+        return uuid.UUID(int=id(self))
 
     @functools.cached_property
     def logger(self) -> logging.Logger:  # type: ignore[override]
@@ -106,21 +108,16 @@ class Node(Behaviour):
         self.state_manager.update({key: value}, namespace=self.namespace)
 
     def tick(self) -> Iterator[Behaviour]:
-        frame = CURRENT.get()
-        if frame is None or frame.runner is not self.runner or self.runner is None:
+        # A leaf yields only itself, so it can do its work at once and spare a generator.
+        frame, runner = CURRENT.get(), self.runner
+        if frame is None or runner is None or frame.runner is not runner:
             raise CallRefusedError(
                 f"Node {self.name!r} is not part of a running tree. Put it in the tree that "
                 "build_tree returns, or give its tree to a ReactiveRunner."
             )
-        self.step(frame)
-        yield self
-
-    def step(self, frame: Frame) -> None:
-        """One tick of this leaf, without the generator that composites need."""
         frame.node = self
-        records = frame.runner.records
-        if records and self.index in records and self._acts_in_tick():
-            frame.record = records[self.index]
+        if runner.records and self.index in runner.records and self._acts_in_tick():
+            frame.record = runner.records[self.index]
             frame.used = True
         if self.status is not RUNNING:
             self.initialise()
@@ -131,6 +128,7 @@ class Node(Behaviour):
             self.status = status
         else:
             raise TypeError(f"Node {self.name!r} must return a Status, not {status!r}.")
+        return iter((self,))
 
     def stop(self, new_status: Status = INVALID) -> None:
         self.terminate(new_status)
@@ -202,6 +200,8 @@ class AsyncNode(Node):
         if not attempt.over:
             attempt.over = attempt.done = True
             attempt.runner.agent.task_changed(attempt)
+        # The task's context refers to the frame, and a cycle would wait for the collector.
+        CURRENT.set(None)
 
     def cancel(self) -> None:
         """End the attempt in flight. Its record stays, so that it could start again."""
@@ -217,9 +217,24 @@ class AsyncNode(Node):
         if self._attempt is not None:
             self.cancel()
         if self.runner is not None and self.index in self.runner.records:
+            calls = self.runner.records[self.index].calls
+            outcomes = {key: call.outcome() for key, call in calls.items() if type(key) is int}
             self.runner.drop_record(self.index)
+            if new_status is INVALID:
+                # Whoever stops the node may be in an effect, or in a node that later raises.
+                token = CURRENT.set(None)
+                try:
+                    self.interrupted(outcomes)
+                finally:
+                    CURRENT.reset(token)
         self.terminate(new_status)
         self.status = new_status
+
+    def interrupted(self, calls: Mapping[int, CallOutcome]) -> None:
+        """Called when the node is stopped half-way. State that it writes is kept.
+
+        *calls* are those since the last `save_progress`, by number. One that is missing never ran.
+        """
 
 
 AsyncBehaviour = AsyncNode

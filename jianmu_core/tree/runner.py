@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
+from py_trees import logging as py_logging
 from py_trees.behaviour import Behaviour
-from py_trees.composites import Parallel
+from py_trees.composites import Composite, Parallel, Selector
+from py_trees.composites import Sequence as SequenceNode
 from py_trees.decorators import EternalGuard
 
 from jianmu_core.contracts.errors import ConfigError, LimitError
@@ -24,6 +27,7 @@ from jianmu_core.tree.state import StateManager
 from jianmu_core.tree.waiting import WaitMessage
 
 MAX_TREE_DEPTH = 200
+_LOGGING_COMPOSITES = (SequenceNode, Selector)
 
 Hand = tuple[Node | None, list[Message]]
 """Messages being handled, and the node that took them. None stands for the run itself."""
@@ -38,7 +42,6 @@ class ReactiveRunner:
     """Ticks one tree. In a runtime, the scheduler drives it; alone, `run` and `step` do."""
 
     __slots__ = (
-        "_leaf",
         "agent",
         "bounced",
         "branched",
@@ -85,27 +88,38 @@ class ReactiveRunner:
         self.waits_for_mail = self.conversational = self.branched = False
         self.looks_back = False
         """Whether a tick goes over more nodes than the one that is RUNNING."""
-        self.nodes: list[Behaviour] = []
-        self._bind(root, (), 0)
-        self._leaf = root if type(root).tick is Node.tick and not root.children else None
+        nodes: list[Behaviour] = []
+        self._bind(root, nodes, (), 0)
+        self.nodes = tuple(nodes)
 
-    def _bind(self, node: Behaviour, branch: tuple[tuple[int, int], ...], depth: int) -> None:
+    def _bind(
+        self,
+        node: Behaviour,
+        nodes: list[Behaviour],
+        branch: tuple[tuple[int, int], ...],
+        depth: int,
+    ) -> None:
         if depth > MAX_TREE_DEPTH:
             raise LimitError(f"The tree is more than {MAX_TREE_DEPTH} nodes deep.")
-        index = len(self.nodes)
-        self.nodes.append(node)
+        index = len(nodes)
+        nodes.append(node)
         if Node in type(node).__mro__:
             self._adopt(node, index, branch)  # type: ignore[arg-type]
         if position.saves_itself(node):
             self.own_states = {**(self.own_states or {}), index: position.own_state(node)}
         if not node.children:
             return
+        if type(node) in _LOGGING_COMPOSITES and py_logging.level > py_logging.Level.DEBUG:
+            # Their own `stop` adds only a debug line, whose text is a tenth of a message's cost.
+            node.stop = MethodType(Composite.stop, node)  # type: ignore[method-assign]
         is_parallel = isinstance(node, Parallel)
         self.branched = self.branched or is_parallel
         if is_parallel or isinstance(node, EternalGuard) or not getattr(node, "memory", True):
             self.looks_back = True
         for number, child in enumerate(node.children):
-            self._bind(child, (*branch, (index, number)) if is_parallel else branch, depth + 1)
+            self._bind(
+                child, nodes, (*branch, (index, number)) if is_parallel else branch, depth + 1
+            )
 
     def _adopt(self, node: Node, index: int, branch: tuple[tuple[int, int], ...]) -> None:
         other = node.runner
@@ -129,14 +143,9 @@ class ReactiveRunner:
         if self.state.schema is not None:
             self.state.reset_actions()
         try:
-            if self._leaf is not None:
-                node.step(frame)  # type: ignore[attr-defined]
+            for node in self.root.tick():  # noqa: B007
                 if frame.used:
                     frame.finish()
-            else:
-                for node in self.root.tick():  # noqa: B007
-                    if frame.used:
-                        frame.finish()
             if self.own_states is not None:
                 for index in self.own_states:
                     node = self.nodes[index]
@@ -158,7 +167,7 @@ class ReactiveRunner:
         """Stock composites do not say which child raised, but the traceback does."""
         raiser = None
         for stack_frame, _ in traceback.walk_tb(error.__traceback__):
-            if stack_frame.f_code.co_name in ("tick", "step"):
+            if stack_frame.f_code.co_name == "tick":
                 candidate = stack_frame.f_locals.get("self")
                 if any(candidate is node for node in self.nodes):
                     raiser = candidate
@@ -286,11 +295,11 @@ class ReactiveRunner:
 
     def release_all(self) -> None:
         """The run has ended, so all that it took has been handled."""
-        hands, self.hands = self.hands, []
-        for holder, messages in hands:
+        for holder, messages in self.hands:
             if holder is not None:
                 holder.hand = None  # type: ignore[attr-defined]
             self.agent.release(messages)
+        self.hands.clear()
 
     def put_back_all(self) -> None:
         """All that the run took goes back to the mailbox."""

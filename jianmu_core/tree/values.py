@@ -48,22 +48,20 @@ class StateValues:
     def set(self, key: str, value: Any) -> None:
         """Replace the value of *key*."""
         self.values[key] = value
-        if self._logs is not None and self._logs.pop(key, None) is not None:
-            self._mark(key, rewrite=True)
+        was_log = self._is_log(key)
+        if was_log:
+            (self._logs or {}).pop(key, None)
             if key == HISTORY:
                 self.history = None
-        else:
-            self._mark(key, rewrite=False)
+        self._mark(key, rewrite=was_log)
 
     def extend(self, key: str, items: Iterable[Any]) -> None:
         """Append to the list at *key*."""
-        if self._logs is None:
-            self._logs = {}
-        if key not in self._logs:
+        if not self._is_log(key):
             old = self.values.get(key)
             if old is not None:
                 self._mark(key, rewrite=True)
-            self._logs[key] = _Log()
+            self._log_of(key)
             self.values[key] = list(old or ())
             if key == HISTORY:
                 self.history = self.values[key]
@@ -75,7 +73,10 @@ class StateValues:
         """Add a received message to the history."""
         history = self.history
         if history is None:
-            self.extend(HISTORY, (message,))
+            if HISTORY in self.values:
+                self.extend(HISTORY, (message,))
+            else:
+                self.history = self.values[HISTORY] = [message]
             return
         history.append(message)
         limit = self.history_limit
@@ -84,12 +85,23 @@ class StateValues:
             self._trim_history()
 
     def _trim_history(self) -> None:
-        if self.history is None or self.history_limit is None or self._logs is None:
+        if self.history is None or self.history_limit is None:
             return
         excess = len(self.history) - self.history_limit
         if excess > 0:
             del self.history[:excess]
-            self._logs[HISTORY].dropped += excess
+            self._log_of(HISTORY).dropped += excess
+
+    def _is_log(self, key: str) -> bool:
+        return self.history is not None if key == HISTORY else key in (self._logs or ())
+
+    def _log_of(self, key: str) -> _Log:
+        """Many a history is never stored or trimmed, so its log is made on demand."""
+        if self._logs is None:
+            self._logs = {}
+        if key not in self._logs:
+            self._logs[key] = _Log()
+        return self._logs[key]
 
     def _mark(self, key: str, rewrite: bool) -> None:
         if self._changed is None:
@@ -106,8 +118,8 @@ class StateValues:
             rows = f"{prefix}{key_part(key)}/"
             if rewrite:
                 batch.cleared.append(rows)
-            if self._logs is not None and key in self._logs:
-                _drain_log(key, self.values[key], self._logs[key], rows, batch)
+            if self._is_log(key):
+                _drain_log(key, self.values[key], self._log_of(key), rows, batch)
             else:
                 batch.writes[rows] = dumps([key, to_json(self.values[key])])
 
