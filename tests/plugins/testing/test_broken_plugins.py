@@ -223,6 +223,6 @@ def test_a_suite_names_the_rule_in_a_users_own_pytest_run(pytester):
         """
     )
     result = pytester.runpytest_subprocess("-p", "no:cacheprovider")
-    result.assert_outcomes(passed=3, failed=1, errors=2)
+    result.assert_outcomes(passed=2, failed=1, errors=3)
     result.stdout.fnmatch_lines(["*Broken rule: Each tool has a description*"])
     result.stdout.fnmatch_lines(["*TestMine needs a fixture named 'examples'*"])

@@ -15,7 +15,7 @@ from jianmu_core import (
     RunContext,
     StateManager,
     Tool,
-    ToolArgumentError,
+    describe_error,
     json_value,
     role,
 )
@@ -36,7 +36,10 @@ class _Bench:
             name, arguments = ctx.message.content
             tool = {each.name: each for each in self.tools()}[name]
             approved = dataclasses.replace(tool, needs_approval=False)
-            ctx.reply(await ctx.call_tool(approved, arguments))
+            try:
+                ctx.reply({"result": await ctx.call_tool(approved, arguments)})
+            except Exception as error:
+                ctx.reply({"error": describe_error(error)})
 
         is_class = isinstance(provider, type)
         self.team = AgentTeam([caller], tool_providers=[] if is_class else [provider], **options)
@@ -61,12 +64,14 @@ class _Bench:
         assert listed, "the provider offers no tools"
         return listed
 
+    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        return (await self.team.ask([name, arguments], to_agent_id=_AGENT)).content
+
     async def check(self, examples: list[Example]) -> None:
         assert examples, "the `examples` fixture is empty"
         for name, arguments, expected in examples:
             assert name in [tool.name for tool in self.tools()]
-            reply = await self.team.ask([name, arguments], to_agent_id=_AGENT)
-            assert reply.content == expected
+            assert await self.call(name, arguments) == {"result": expected}
 
 
 class ToolProviderContract(TeamSuite):
@@ -120,13 +125,16 @@ class ToolProviderContract(TeamSuite):
         assert first == second
 
     @rule
-    async def test_missing_arguments_are_refused(self, bench: _Bench) -> None:
-        """A tool's `parse` raises `ToolArgumentError` if a required argument is missing."""
+    async def test_missing_arguments_are_refused(
+        self, bench: _Bench, examples: list[Example]
+    ) -> None:
+        """A call that lacks a required argument ends in an error, and never in a result."""
         async with bench:
-            for tool in bench.tools():
-                if tool.parse is not None and tool.parameters.get("required"):
-                    with pytest.raises(ToolArgumentError):
-                        tool.parse({})
+            required = {tool.name: tool.parameters.get("required") for tool in bench.tools()}
+            for name, _, _ in examples:
+                if required[name]:
+                    outcome = await bench.call(name, {})
+                    assert "error" in outcome, f"{name} gave {outcome}"
 
     @rule
     async def test_an_agent_can_call_the_tools(
