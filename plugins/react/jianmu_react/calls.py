@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from jianmu_core import (
     BudgetExceededError,
+    CallOutcome,
     HaltError,
     Message,
     RunContext,
@@ -96,16 +97,17 @@ def _refusing(name: str, reason: str) -> Tool:
     return Tool(name, "", {}, refuse, refuse)
 
 
-def cut_off(calls: list[ToolCall], recorded: Mapping[int, Any] | None, cause: str) -> list[Message]:
+def cut_off(
+    calls: list[ToolCall], recorded: Mapping[int, CallOutcome] | None, cause: str
+) -> list[Message]:
     """A true result for each call of a node that was stopped. *recorded* is None if unknown."""
     results = []
     for number, call in enumerate(calls):
         outcome = None if recorded is None else recorded.get(number)
-        if outcome is not None and outcome.settled:
-            failed = outcome.error is not None
-            results.append(
-                tool_error(call, outcome.error) if failed else tool_result(call, outcome.result)
-            )
+        if outcome is not None and outcome.error is not None:
+            results.append(tool_error(call, outcome.error))
+        elif outcome is not None and outcome.settled:
+            results.append(tool_result(call, outcome.result))
         elif recorded is None or (outcome is not None and outcome.started):
             text = f"{cause} before this call returned. It may have run, in whole or in part."
             results.append(tool_error(call, text))

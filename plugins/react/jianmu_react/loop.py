@@ -55,19 +55,20 @@ class Ending:
 class Turn:
     """Progress is saved after each response and each batch of results, so a turn can resume."""
 
-    def __init__(self, node: LLMNode, conversation: Conversation, progress: Any) -> None:
+    def __init__(self, node: LLMNode, conversation: Conversation, progress: str | None) -> None:
         self._node = node
         self._ctx = node.ctx
         self._config = node.config
         self._conversation = conversation
-        self._steps, self._errors, self._repeats = progress or (0, 0, 0)
+        self._steps, self._errors, self._repeats = map(int, (progress or "0 0 0").split())
         self._tools = ToolSet()
         self._offered: tuple[Any, ...] = ()
         self._last_calls: list[ToolCall] = []
 
     def save(self) -> None:
         """Commit what was added to the transcript, and read it back."""
-        self._ctx.save_progress([self._steps, self._errors, self._repeats])
+        # Text is the cheapest value to store, and this is stored twice in every step.
+        self._ctx.save_progress(f"{self._steps} {self._errors} {self._repeats}")
         self._node.catch_up()
 
     async def run(self) -> Ending:
@@ -112,9 +113,9 @@ class Turn:
     async def _ask_model(self) -> ModelResponse | None:
         """Give None if the prompt had to be made smaller, and the step must begin again."""
         conversation = self._conversation
-        prompt = conversation.prompt()
         if conversation.summariser is not None and await self._summarise():
             return None
+        prompt = conversation.prompt()
         messages = prompt if conversation.shaper is None else await conversation.shaped(prompt)
         request = ModelRequest(messages, self._offered)
         try:
@@ -141,12 +142,10 @@ class Turn:
         covered, text = state.view(key, (0, ""))
         if covered > len(window.messages):
             covered, text = 0, ""
+        window.fit()
         if covered >= window.start:
-            changed = text != conversation.summary
             conversation.set_summary(text)
-            if changed:
-                self.save()
-            return changed
+            return False
         newer = await conversation.summariser.summary(
             self._ctx,
             self._node.client,
@@ -162,10 +161,7 @@ class Turn:
         self, response: ModelResponse, calls: list[ToolCall], marks: dict[str, Any]
     ) -> None:
         content = "" if response.content is None else response.content
-        agent_id = self._ctx.agent_id
-        self._node.remember(
-            Message(content, agent_id, "assistant", marks, calls, None, response.extra)
-        )
+        self._node.remember(Message(content, None, "assistant", marks, calls, None, response.extra))
 
     async def _act(self, calls: list[ToolCall]) -> Ending | None:
         node = self._node
@@ -175,16 +171,16 @@ class Turn:
         ending = None
         if len(runnable) < len(calls):
             ending = self._take_final_answer(calls, results)
-        achieved = False
+        failures = 0
         for result in results:
-            achieved = achieved or not result.metadata
+            failures += "is_error" in result.metadata
             node.remember(result)
         if ending is not None:
             return ending
-        self._errors = 0 if achieved else self._errors + 1
+        self._errors = 0 if failures < len(results) else self._errors + 1
         self._count_repeats(calls)
         self.save()
-        if halt := first_halt(outcomes):
+        if failures and (halt := first_halt(outcomes)):
             # Once the cause is fixed, the model reads the error and can call the tool again.
             raise halt
         return None

@@ -12,6 +12,7 @@ from py_trees.decorators import Timeout
 from jianmu_core import (
     USER,
     AsyncNode,
+    CallOutcome,
     ConfigError,
     Message,
     ModelClient,
@@ -127,13 +128,19 @@ class LLMNode(AsyncNode):
             if not self.must_answer:
                 return False
             opening = [note("It is your turn. Follow your instructions.")]
-        if task is not None:
-            # Mail may have been taken already, and the task came before it.
-            transcript = list(self.state_manager.view(TRANSCRIPT, ()))
+        transcript = self.state_manager.view(TRANSCRIPT, ())
+        if task is not None and not transcript:
+            self.state_manager.append(TRANSCRIPT, task)
+        elif task is not None:
+            # Mail has been taken already, and the task came before it.
+            transcript = list(transcript)
             mail = (place for place, each in enumerate(transcript) if getattr(each, "seq", 0))
             transcript.insert(next(mail, len(transcript)), task)
             self.state_manager.update({TRANSCRIPT: transcript})
-        for message in (*closing, *opening):
+        for result in closing:
+            # The call may be from another branch, so this carries no mark.
+            self.state_manager.append(TRANSCRIPT, result)
+        for message in opening:
             self.remember(message)
         turn.save()
         return True
@@ -154,7 +161,7 @@ class LLMNode(AsyncNode):
                 raise ConfigError(f"State key {self.input_key!r}, the node's input, has no value.")
         return [] if content is None else [Message(content, USER)]
 
-    def interrupted(self, calls: Mapping[int, Any]) -> None:
+    def interrupted(self, calls: Mapping[int, CallOutcome]) -> None:
         """Give each open call a result that says what became of it."""
         self.catch_up()
         unanswered = self.conversation.pairing.unanswered()

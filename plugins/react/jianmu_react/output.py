@@ -57,11 +57,16 @@ class TypedOutput:
             ) from None
 
 
-def typed_output(model: Any) -> TypedOutput:
-    """The checker for *model*, whose schema is made only once."""
+def checked_output(model: Any) -> Any:
+    """Refuse what is not a pydantic model class."""
     if not (isinstance(model, type) and hasattr(model, "model_validate_json")):
         raise ConfigError(f"output must be a pydantic model class, not {model!r}.")
-    return _cached(model)
+    return model
+
+
+def typed_output(model: Any) -> TypedOutput:
+    """The checker for *model*, whose schema is made only once."""
+    return _cached(checked_output(model))
 
 
 _cached = functools.lru_cache(maxsize=256)(TypedOutput)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,55 +25,83 @@ class Pairing:
     """Passes messages on so that calls are followed at once by all their results, in order.
 
     Mail that arrived in between comes after the results, and a result with no call is dropped.
+    The steps of `Parallel` branches may overlap, and are told apart by their `branch` marks.
     """
 
-    __slots__ = ("_deferred", "_emit", "_results", "caller")
+    __slots__ = ("_emit", "_waiting")
 
     def __init__(self, emit: Callable[[Message], None]) -> None:
         self._emit = emit
-        self.caller: Message | None = None
-        """The message whose calls are still waiting for results."""
-        self._results: dict[str | None, Message] = {}
-        self._deferred: list[Message] = []
+        self._waiting: deque[tuple[Message, dict[str | None, Message]]] = deque()
+        """From the oldest unanswered call on, each message with the results that it has."""
+
+    @property
+    def caller(self) -> Message | None:
+        """The oldest message whose calls are still waiting for results."""
+        return self._waiting[0][0] if self._waiting else None
 
     def add(self, message: Message) -> None:
         """Take the next message of a transcript."""
+        waiting = self._waiting
         if message.role == "tool":
-            if self.caller is not None:
-                self._results.setdefault(message.tool_call_id, message)
-                calls = self.caller.tool_calls
-                if len(self._results) >= len(calls) and not self.unanswered():
-                    self.close()
-        elif message.role == "assistant":
-            if self.caller is not None:
-                self.close()
+            self._add_result(message)
+        elif not waiting:
             if message.tool_calls:
-                self.caller = message
+                waiting.append((message, {}))
             else:
                 self._emit(message)
-        elif self.caller is None:
-            self._emit(message)
         else:
-            self._deferred.append(message)
+            for earlier, results in waiting if message.role == "assistant" else ():
+                if _branch(earlier) == _branch(message) or not _branch(message):
+                    _give_up(earlier, results)
+            waiting.append((message, {}))
+            self._release()
+
+    def _add_result(self, result: Message) -> None:
+        for caller, results in self._waiting:
+            if result.metadata and _branch(result) not in (None, _branch(caller)):
+                continue
+            for call in caller.tool_calls:
+                if call.id == result.tool_call_id and call.id not in results:
+                    results[call.id] = result
+                    self._release()
+                    return
+
+    def _release(self) -> None:
+        waiting = self._waiting
+        while waiting:
+            message, results = waiting[0]
+            for call in message.tool_calls:
+                if call.id not in results:
+                    return
+            waiting.popleft()
+            self._emit(message)
+            for call in message.tool_calls:
+                self._emit(results[call.id])
 
     def unanswered(self) -> list[ToolCall]:
         """The calls that have no result yet."""
-        if self.caller is None:
-            return []
-        return [call for call in self.caller.tool_calls if call.id not in self._results]
+        return [
+            call
+            for caller, results in self._waiting
+            for call in caller.tool_calls
+            if call.id not in results
+        ]
 
     def close(self) -> None:
         """Pass the waiting calls on, with an error for each result that never came."""
-        caller, self.caller = self.caller, None
-        if caller is None:
-            return
-        self._emit(caller)
-        for call in caller.tool_calls:
-            self._emit(self._results.get(call.id) or tool_error(call, _LOST))
-        self._results.clear()
-        for message in self._deferred:
-            self._emit(message)
-        self._deferred.clear()
+        for caller, results in self._waiting:
+            _give_up(caller, results)
+        self._release()
+
+
+def _branch(message: Message) -> Any:
+    return message.metadata.get("branch")
+
+
+def _give_up(caller: Message, results: dict[str | None, Message]) -> None:
+    for call in caller.tool_calls:
+        results.setdefault(call.id, tool_error(call, _LOST))
 
 
 def paired(messages: Iterable[Message]) -> list[Message]:

@@ -10,7 +10,15 @@ from typing import Any
 from jianmu_core import Message, ToolCall
 from jianmu_react.builders import DEFAULT_MAX_TOKENS, Summarise, TokenBudget, check_count
 from jianmu_react.pairing import Pairing, paired
-from jianmu_react.text import as_text, estimate_tokens, is_blank, note, shown_mail, shown_result
+from jianmu_react.text import (
+    as_text,
+    estimate_tokens,
+    is_blank,
+    is_task,
+    note,
+    shown_mail,
+    shown_result,
+)
 from jianmu_react.window import Prompt, Window
 
 Branch = Sequence[tuple[int, int]]
@@ -49,9 +57,8 @@ class Conversation:
 
     def __init__(self, settings: PromptRuntime, builder: Any, branch: Branch = ()) -> None:
         is_budget = type(builder) in (TokenBudget, Summarise)
-        self.max_tokens: int = (
-            builder if isinstance(builder, TokenBudget) else settings
-        ).max_tokens
+        budget = builder if isinstance(builder, TokenBudget) else settings
+        self.max_tokens = self._given_max_tokens = budget.max_tokens
         self.summariser = builder if isinstance(builder, Summarise) else None
         self.shaper = None if is_budget else builder
         self.summary = ""
@@ -109,7 +116,7 @@ class Conversation:
             self._answered = self._answered or "final" in message.metadata
         elif message.role != "assistant":
             window.add(shown_mail(message, max(self._room * 3 // 4, 50)))
-            self.has_task = self.has_task or (not message.seq and "task" in message.metadata)
+            self.has_task = self.has_task or is_task(message)
             self._answered = False
         else:
             # Providers refuse an empty message, so silence is stored and not shown.
@@ -146,40 +153,44 @@ class Conversation:
         given = prompt[len(self._system) :]
         outcome = self.shaper.transform(list(given))
         messages = list(await outcome if inspect.isawaitable(outcome) else outcome)
-        unread = [each for each in self.window.messages[self.window.unread :] if each.seq]
-        kept = _newest_mail(messages)
-        if len(kept) < len(unread):
-            seqs = {message.seq for message in unread}
-            by_seq = {message.seq: message for message in (*unread, *kept)}
-            messages = [message for message in messages if message.seq not in seqs]
-            messages += [by_seq[message.seq] for message in unread]
-        # A builder that kept a result and cut its call would leave the model with nothing new.
-        newest = self.window.messages[self.window.unread : self.window.unread + 1]
-        if newest and newest[0].tool_calls and not any(each.tool_calls for each in messages):
-            first = next((i for i, each in enumerate(messages) if each.role == "tool"), None)
-            if first is not None:
-                messages.insert(first, newest[0])
+        unread = self.window.messages[self.window.unread :]
+        if not _ends_with(messages, unread, given):
+            messages = _with_restored(messages, unread)
         return [*self._system, *paired(messages)]
 
     def shrink(self) -> bool:
         """The model found the prompt too long. Lower the budget, if it can go any lower."""
         size = self.window.tokens + self.max_tokens - self._room
         smaller = int(min(size, self.max_tokens) * _SHARE_AFTER_OVERFLOW)
-        if smaller < _SMALLEST_BUDGET:
-            return False
-        self.max_tokens = smaller
+        can_shrink = smaller >= _SMALLEST_BUDGET
+        # If size was not the trouble, the budget must be whole again once the model is mended.
+        self.max_tokens = smaller if can_shrink else self._given_max_tokens
         self._start_over(())
-        return True
+        return can_shrink
 
 
-def _newest_mail(messages: list[Message]) -> list[Message]:
-    mail = []
-    for message in reversed(messages):
-        if message.role == "assistant":
-            break
-        if message.role == "user":
-            mail.append(message)
-    return mail
+def _ends_with(shaped: list[Message], unread: list[Message], given: list[Message]) -> bool:
+    """Whether a builder has kept each unread message, or put its own version in its place."""
+    originals = set(map(id, given))
+    return len(shaped) >= len(unread) and all(
+        kept is new
+        or (kept.role == new.role and kept.seq in (0, new.seq) and id(kept) not in originals)
+        for kept, new in zip(reversed(shaped), reversed(unread), strict=False)
+    )
+
+
+def _with_restored(shaped: list[Message], unread: list[Message]) -> list[Message]:
+    """Put every unread message at the end: the builder's version if it has one."""
+    older: dict[int, Message] = dict(enumerate(shaped))
+    places = {_identity(message): place for place, message in older.items()}
+    newest = [older.pop(places.get(_identity(message), -1), message) for message in unread]
+    return [*older.values(), *newest]
+
+
+def _identity(message: Message) -> tuple[Any, ...]:
+    calls = (call.id for call in message.tool_calls)
+    origin = message.seq or message.tool_call_id or (is_task(message), message.sender_id)
+    return (message.role, origin, *calls)
 
 
 def _message_from(item: Any) -> Message:

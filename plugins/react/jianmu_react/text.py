@@ -23,12 +23,20 @@ def note(text: str) -> Message:
     return Message(text, RUNTIME)
 
 
+def is_task(message: Message) -> bool:
+    """Whether *message* is the agent's task. Mail has a `seq`, and may have any metadata."""
+    return not message.seq and "task" in message.metadata
+
+
+def is_ask(message: Message) -> bool:
+    """Whether its sender waits for a reply."""
+    return 0 < message.seq == message.ask_seq
+
+
 def as_text(content: Any) -> str:
     """Text as it is, the text of parts, and anything else as JSON."""
     if type(content) is str:
         return content
-    if type(content) is int:
-        return str(content)
     if is_parts(content):
         return "\n".join(part.get("text", "[an image]") for part in content)
     return _to_json(content)
@@ -44,7 +52,7 @@ def estimate_tokens(message: Message) -> int:
     content = message.content
     tokens = _TOKENS_PER_MESSAGE
     if type(content) is str:
-        tokens += _tokens_in(content)
+        tokens += _tokens_in(content) if content else 0
     elif is_parts(content):
         tokens += sum(_tokens_in(p["text"]) if "text" in p else _TOKENS_PER_IMAGE for p in content)
     else:
@@ -73,7 +81,11 @@ def cut(text: str, max_tokens: int) -> str:
 
 def shown_result(result: Message, max_tokens: int) -> Message:
     """A tool's result as it goes into a prompt."""
-    content = _cut_content(result.content, max_tokens)
+    content = result.content
+    if type(content) is int:
+        content = str(content)
+    elif type(content) is not str or len(content) > max_tokens:
+        content = _cut_content(content, max_tokens)
     if content is result.content:
         return result
     return Message(content, None, "tool", result.metadata, [], result.tool_call_id, result.extra)
@@ -101,7 +113,7 @@ def _labelled(mail: Message, content: Any) -> Any:
         "from": mail.sender_id,
         "group": mail.group_id,
         "topic": mail.topic,
-        "kind": "task" if mail.metadata.get("task") else mail.metadata.get("answer") and "answer",
+        "kind": _kind(mail),
     }
     attributes = "".join(f' {key}="{html.escape(value)}"' for key, value in facts.items() if value)
     opening, closing = f"<message{attributes}>", "</message>"
@@ -109,6 +121,14 @@ def _labelled(mail: Message, content: Any) -> Any:
         return f"{opening}\n{_defused(content)}\n{closing}"
     inner = [text_part(_defused(part["text"])) if "text" in part else part for part in content]
     return [text_part(opening), *inner, text_part(closing)]
+
+
+def _kind(mail: Message) -> str | None:
+    if is_task(mail):
+        return "task"
+    if is_ask(mail):
+        return "question"
+    return "answer" if mail.metadata.get("answer") is True else None
 
 
 def _defused(text: str) -> str:

@@ -93,9 +93,10 @@ class Toolbox:
         chosen: dict[str, Tool] = {}
         for choice in self._choices:
             fitting = [each for each in offered if choice.fits(each)]
-            if choice.required and not fitting:
+            # An optional glob that fits nothing is normal, and an optional name may be a typo.
+            if not fitting and (choice.required or choice.pattern.isidentifier()):
                 problem = str(unknown_name("tool", choice.pattern, map(_own_name, offered)))
-                if self._offered is None:
+                if choice.required and self._offered is None:
                     raise SetupError(problem)
                 # A server may withdraw a tool, and work in progress should go on without it.
                 logger.warning("%s", problem)

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, overload
 
 from jianmu_core import USER, Message
-from jianmu_react.text import estimate_tokens
+from jianmu_react.text import estimate_tokens, is_ask, is_task
 
 # Cutting deep and seldom leaves the prompt's prefix unchanged for many steps, so it stays cached.
 _SHARE_KEPT = 0.6
@@ -15,7 +15,7 @@ _SHARE_KEPT = 0.6
 
 def is_request(message: Message) -> bool:
     """Whether somebody waits for the answer to *message*: it is a task or an ask."""
-    return 0 < message.seq == message.ask_seq or bool(message.metadata.get("task"))
+    return is_ask(message) or is_task(message)
 
 
 class Window:
@@ -46,7 +46,7 @@ class Window:
             if not message.tool_calls:
                 self.unread += 1
         elif message.role == "user" and (message.sender_id == USER or is_request(message)):
-            self._pins[bool(message.metadata.get("task"))] = len(self.messages)
+            self._pins[is_task(message)] = len(self.messages)
         cost = estimate_tokens(message)
         self.messages.append(message)
         self._costs.append(cost)

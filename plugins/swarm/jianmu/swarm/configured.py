@@ -9,6 +9,7 @@ from jianmu.swarm.roles import SwarmRole
 from jianmu_core import ConfigError, Tool, tool, unknown_name
 from jianmu_core.config import Project, RoleConfig
 from jianmu_react import ProviderTools, SkillNodeConfig, ToolSpec, load_skill
+from jianmu_react.output import checked_output
 
 
 def configured_role(name: str, definition: RoleConfig, project: Project) -> SwarmRole:
@@ -30,9 +31,7 @@ def configured_role(name: str, definition: RoleConfig, project: Project) -> Swar
         given["context_builder"] = definition.context_builder.model_dump()
     if definition.output is not None:
         with project.at("roles", name, "output"):
-            given["output"] = output = project.load_object(definition.output)
-            if not hasattr(output, "model_json_schema"):
-                raise ConfigError(f"{definition.output} must be a pydantic model.")
+            given["output"] = checked_output(project.load_object(definition.output))
     tools = []
     for number, entry in enumerate(definition.tools):
         with project.at("roles", name, "tools", number):

@@ -11,6 +11,7 @@ from py_trees.behaviour import Behaviour
 from jianmu.swarm.node import ALL_PROVIDER_TOOLS, SwarmNode
 from jianmu_core import AgentProfile, ConfigError, Constraints, WaitMessage
 from jianmu_react import ProviderTools, ReActConfig, SkillNodeConfig, Toolbox, ToolSpec
+from jianmu_react.output import checked_output
 
 
 class SwarmRole:
@@ -61,7 +62,7 @@ class SwarmRole:
         self.trigger = trigger
         self.can_create = None if can_create is None else list(can_create)
         self.constraints = None if constraints is None else Constraints.of(constraints)
-        self.output = output
+        self.output = None if output is None else checked_output(output)
         self.output_key = output_key
         self.config = ReActConfig(
             max_iterations, max_errors, max_repeats, True, stream, context_builder
