@@ -120,4 +120,4 @@ class SessionCalls:
                 session.asks.give_up(call.token, timed_out(call.target))
         for call in list(record.open.values()):
             if call.state == STARTED and call.kind == "map":
-                mapping.dismiss(session, call)
+                mapping.dismiss(session, call, at_once=True)

@@ -30,6 +30,8 @@ class Commands:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._taken: set[str] = set()
+        self.starting = False
+        """Commands have been read, and the loop has yet to begin them."""
         self.unfinished: dict[str, asyncio.Task[None]] = {}
 
     def listen(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -51,12 +53,33 @@ class Commands:
         with session.guarded():
             for command_id, command in list(session.tables.accepted.rows.items()):
                 self._start(command_id, command)
+            behind_a_task = False
             for key, raw in session.owned.scan(COMMAND_PREFIX):
-                if key not in self._taken:
-                    self._taken.add(key)
-                    session.journal.deleted_keys.append(key)
-                    session.journal.after_commit(self._forget, key)
-                    self._apply(key.removeprefix(COMMAND_PREFIX), loads(raw))
+                if key in self._taken:
+                    continue
+                self._taken.add(key)
+                command = loads(raw)
+                if behind_a_task and command[0] not in _WAITING:
+                    # A waiting command acts when its task begins, which this one must not overtake.
+                    asyncio.get_running_loop().call_soon(self._take, key, command)
+                else:
+                    self._take(key, command)
+                behind_a_task = behind_a_task or command[0] in _WAITING
+            if self.unfinished and not self.starting:
+                self.starting = True
+                asyncio.get_running_loop().call_soon(self._started)
+
+    def _started(self) -> None:
+        self.starting = False
+        self._session.scheduler.kick()
+
+    def _take(self, key: str, command: list[Any]) -> None:
+        session = self._session
+        if not session.closing:
+            with session.guarded():
+                session.journal.deleted_keys.append(key)
+                session.journal.after_commit(self._forget, key)
+                self._apply(key.removeprefix(COMMAND_PREFIX), command)
 
     def _forget(self, key: str) -> None:
         # A store that puts off draining still shows the command.

@@ -6,7 +6,7 @@ import asyncio
 import functools
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Container, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import JianmuError, ToolArgumentError
@@ -78,7 +78,11 @@ class Effects:
         needs_approval: bool,
         timeout: float | None,
     ) -> Any:
-        if not self._admit(frame, call, [_shown(each) for each in args], needs_approval):
+        secret = _parts_of(frame.runner.ctx.deps) if args else ()
+        shown = [
+            f"<{type(each).__name__}>" if id(each) in secret else _shown(each) for each in args
+        ]
+        if not self._admit(frame, call, shown, needs_approval):
             await self._await_admission(frame, call)
             if call.settled:
                 return call.value
@@ -275,6 +279,18 @@ def _finished(call: Call, value: Any, duration: float) -> dict[str, Any]:
         "result": None if failed else _shown(value),
         "error": value.text if failed else None,
         "duration": duration,
+    }
+
+
+def _parts_of(deps: Any) -> Container[int]:
+    """The identities of `deps` and its fields, which are never stored. Short scalars are shared."""
+    if deps is None:
+        return ()
+    parts = deps.values() if isinstance(deps, dict) else getattr(deps, "__dict__", {}).values()
+    return {
+        id(part)
+        for part in (deps, *parts)
+        if not isinstance(part, int | float | None) and not (type(part) is str and len(part) < 8)
     }
 
 

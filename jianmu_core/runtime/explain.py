@@ -94,7 +94,7 @@ def _waits_of(
         for node, what, detail in leaves:
             if what in ("effect", "tool", "model"):
                 yield wait(node, *_call_in_flight(what, detail, owned))
-            elif what in ("task", "poll") and not owned:
+            elif what in ("task", "poll", "turn") and not owned:
                 yield wait(
                     node, "cut_off", "was stopped in mid-work, and starts again on resuming."
                 )
@@ -136,6 +136,7 @@ def _leaf_text(kind: str, detail: Any, mail: int, approvals: Mapping[str, Approv
         return f"waits for a timer{', which fires ' + _when(detail) if detail else ''}."
     return {
         "ask": f"waits for a reply from agent {detail!r}.",
+        "turn": "waits for other model calls under its budget, since they may use it up.",
         "forever": "waits for ever, until it is preempted or killed.",
         "poll": "is RUNNING, and is being polled.",
     }.get(kind, "is working.")

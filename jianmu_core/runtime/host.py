@@ -67,6 +67,7 @@ class Host:
         "queued",
         "request_id",
         "restarts",
+        "retiring",
         "retry_at",
         "role",
         "run",
@@ -111,6 +112,8 @@ class Host:
         # Its life.
         self.auto_mode = session.options.auto_start
         self.started_by_hand = self.paused = False
+        self.retiring = False
+        """A worker of a finished `ctx.map`, which is killed when its run ends."""
         self.ended: AgentStatus | None = None
         """HELD, FINISHED, FAILED or STOPPED."""
         self.error: Failure | None = None
@@ -263,6 +266,8 @@ class Host:
         return message
 
     def release(self, messages: list[Message]) -> None:
+        # In a run that loops over its mail for ever, a handled message is the sign of health.
+        self.restarts = 0
         for message in messages:
             self.mailbox.forget(message.seq)
             if self.owed and message.seq in self.owed:

@@ -245,6 +245,10 @@ class Lifecycle:
         self._session.runs.after_tick.append(functools.partial(self._if_alive, action, ids[0]))
         return True
 
+    def kill_after_tick(self, agent_id: str) -> None:
+        """Kill an agent as the last act of the step in hand."""
+        self._session.runs.after_tick.append(functools.partial(self._if_alive, self.kill, agent_id))
+
     def _if_alive(self, action: Callable[[str], None], agent_id: str) -> None:
         if self._directory.find(agent_id) is not None:
             action(agent_id)

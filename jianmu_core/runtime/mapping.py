@@ -70,7 +70,7 @@ class Pool:
             finally:
                 for task in tasks:
                     task.cancel()
-            dismiss(self._session, call)
+            dismiss(self._session, call, at_once=False)
             call.state = DONE
             frame.save(call)
         asks = [self._ask_of(position) for position in range(len(self._items))]
@@ -110,8 +110,12 @@ def _result(ask: Call) -> Any:
     return ask.value.error() if ask.state == FAILED else copy_value(ask.value.content)
 
 
-def dismiss(session: Session, call: Call) -> None:
-    """Kill the workers of a map."""
-    for worker_id in call.token:
-        if session.directory.find(worker_id) is not None:
-            session.lifecycle.kill(worker_id)
+def dismiss(session: Session, call: Call, at_once: bool) -> None:
+    """Kill the workers of a map. Unless *at_once*, one that has replied may end its run first."""
+    for worker in filter(None, map(session.directory.find, call.token)):
+        winding_up = worker.running and not worker.owed and (worker.runner.tasks or worker.is_due)
+        if at_once or not winding_up:
+            session.lifecycle.kill(worker.id)
+        else:
+            worker.retiring = worker.watched = True
+            worker.touch()

@@ -83,11 +83,13 @@ async def _pay_for(
         await session.calls.pass_gate(frame)
     budgets = session.budgets
     holders = budgets.holders(host)
-    if holders:
-        await budgets.admit(frame, holders)
-    call.state = STARTED
+    # It has no row yet, but `explain` should show it.
     frame.record.open[call.key] = call
     host.touch()
+    if holders:
+        await budgets.admit(frame, holders)
+        host.touch()
+    call.state = STARTED
     session.effects.in_flight.add(call)
     frame.active += 1
     if frame.blocked:

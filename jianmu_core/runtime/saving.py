@@ -16,7 +16,7 @@ from jianmu_core.contracts.stores import Batch, Record
 from jianmu_core.runtime import layout
 from jianmu_core.runtime.host import Host, OwedReply
 from jianmu_core.tree import position
-from jianmu_core.tree.calls import OUTSIDE_EFFECTS, STARTED, WAITING, Call, CallRecord
+from jianmu_core.tree.calls import NEW, OUTSIDE_EFFECTS, STARTED, WAITING, Call, CallRecord
 from jianmu_core.tree.nodes import Status
 from jianmu_core.tree.wakeups import waiting_leaves
 
@@ -26,6 +26,7 @@ _PLAIN_FIELDS = (
     "started_by_hand",
     "paused",
     "restarts",
+    "retiring",
     "retry_at",
     "run",
     "silent_runs",
@@ -136,6 +137,8 @@ def _open_calls(record: CallRecord) -> list[tuple[str, Any]]:
             found.append(("approval", call.approval_id))
         elif call.state == STARTED and call.kind in OUTSIDE_EFFECTS:
             found.append((call.kind, [call.target, call.retry_safe]))
+        elif call.state == NEW and call.kind == "model":
+            found.append(("turn", None))
         elif call.state == STARTED and call.kind != "map":
             found.append((call.kind, call.deadline if call.kind == "sleep" else call.target))
         if len(found) == _WAITS_LISTED:
@@ -203,6 +206,7 @@ def load_fields(host: Host, data: dict[str, Any]) -> None:
     for name in _PLAIN_FIELDS:
         if name in data:
             setattr(host, name, data[name])
+    host.watched = host.retiring
     host.auto_mode = host.session.options.auto_start or host.started_by_hand
     if data["status"] in (AgentStatus.FINISHED, AgentStatus.FAILED):
         host.ended = AgentStatus(data["status"])

@@ -270,9 +270,8 @@ class Scheduler:
         session = self._session
         journal = session.journal
         woken = journal.woken or (journal.in_flight and journal.in_flight[2])
-        return bool(
-            self.ready or self.due_by_hand or self.flying or woken or session.effects.in_flight
-        )
+        outside = session.effects.in_flight or session.commands.starting
+        return bool(self.ready or self.due_by_hand or self.flying or woken or outside)
 
     def has_work_now(self) -> bool:
         """Whether anything is runnable, in flight or uncommitted."""

@@ -95,9 +95,13 @@ class Supervisor:
         host.restarts = 0
         if isinstance(holder, WaitMessage) and node is not None:
             runner.put_back(holder)
-            position.rewind(holder, node)
-            runner.drop_record(getattr(node, "index", -1))
-            return
+            try:
+                position.rewind(holder, node)
+            except Exception:
+                logger.exception("A node of agent %r raised while it was being stopped.", host.id)
+            else:
+                runner.drop_record(getattr(node, "index", -1))
+                return
         self.start_over(host)
         host.start_due = False
         host.outcome = runner.root.status = FAILURE

@@ -93,6 +93,9 @@ class Watch:
         """A watched agent has ended a run, or its life."""
         if host.id in self.jobs and self.jobs[host.id].host is host:
             self._ripe[host.id] = self.jobs[host.id]
+        if host.retiring and host.ended is not AgentStatus.STOPPED:
+            host.retiring = False
+            self._session.lifecycle.kill_after_tick(host.id)
         if host in self._rests:
             self._session.journal.after_commit(self._end_rest, host)
 

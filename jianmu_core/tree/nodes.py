@@ -188,6 +188,9 @@ class AsyncNode(Node):
 
     async def _run(self, attempt: TaskFrame) -> None:
         CURRENT.set(attempt)
+        if not hasattr(attempt, "task"):
+            # An eager task factory runs this before `create_task` has returned.
+            attempt.task = asyncio.current_task()  # type: ignore[assignment]
         try:
             attempt.result = await self.update_async()
         except asyncio.CancelledError as cancellation:

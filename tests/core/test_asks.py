@@ -306,3 +306,21 @@ async def test_a_conversational_agent_is_told_of_its_dead_letters(open_team):
     team = await open_team(broken, TreeRole("lead", Delegator, trigger="message"))
     team.spawn("helper", agent_id="helper")
     assert "dead letter" in (await team.ask(1, to_agent_id=team.spawn("lead"))).content
+
+
+async def test_a_maps_worker_ends_its_run_after_it_has_replied(open_team):
+    logged = []
+
+    @role(trigger="message")
+    async def diligent(profile, state, ctx):
+        ctx.reply(ctx.message.content)
+        await ctx.sleep(0.02)
+        await ctx.effect(logged.append, ctx.message.content)
+
+    @role
+    async def boss(profile, state, ctx):
+        return {"output": await ctx.map("diligent", [1, 2])}
+
+    team = await open_team(boss, diligent)
+    assert (await team.run("boss")).output == sorted(logged) == [1, 2]
+    assert (len(team.runtime.list_agents()), await dead(team)) == (1, [])

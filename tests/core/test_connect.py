@@ -94,3 +94,14 @@ async def test_a_stopped_session_can_be_read_without_its_code(open_team, store):
         "agent_started",
     ]
     assert not await client.is_owned()
+
+
+async def test_a_quick_command_does_not_overtake_a_send(open_team, store):
+    client = connect(store)
+    await client.spawn("sink", agent_id="a")
+    await client.send("x", to_agent_id="a")
+    await client.pause("a")
+    team = await open_team(sink)
+    await team.wait_idle()
+    order = [event.event_type for event in team.runtime.event_bus.get_all()]
+    assert order.index("message_sent") < order.index("agent_paused")

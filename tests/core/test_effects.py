@@ -285,3 +285,24 @@ async def test_streamed_text_reaches_subscribers_and_other_processes(open_team, 
     assert ((await running).output, seen) == ("hey", ["wrong", None, "he", "y", None])
     assert await connect(store).streaming() == {}
     assert events_of(team, "model_delta") == []
+
+
+async def test_deps_that_are_passed_to_an_effect_stay_out_of_the_store(open_team, store):
+    job = doing(lambda ctx: ctx.effect(print, ctx.deps, ctx.deps["key"], 5, needs_approval=True))
+    team = await open_team(job, deps={"key": "sk-very-secret", "retries": 5})
+    team.spawn("job")
+    await team.wait_idle()
+    assert (await team.runtime.approvals())[0].arguments == ["<dict>", "<str>", 5]
+    assert not any(b"secret" in raw for _, raw in store.reader("default").scan(""))
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+async def test_eager_tasks_work(open_team):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    job = doing(lambda ctx: ctx.effect(abs, -1))
+    team = await open_team(job, role("quick")(_at_once))
+    assert [(await team.run(name)).output for name in ("job", "quick")] == [1, 2]
+
+
+async def _at_once(profile, state, ctx):
+    return {"output": 2}

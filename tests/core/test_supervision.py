@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from py_trees.behaviour import Behaviour
-from py_trees.decorators import Timeout
+from py_trees.decorators import Repeat, Timeout
 
 from jianmu_core import RunFailedError, SendMessage, SetupError, Status, WaitMessage, role
 from tests.support.trees import (
@@ -198,3 +198,34 @@ async def test_a_task_that_is_cancelled_from_outside_is_a_failure_not_a_hang(ope
 
     with pytest.raises(RunFailedError, match="cancelled"):
         await (await open_team(victim, max_restarts=0)).run("victim")
+
+
+async def test_a_node_that_raises_whenever_it_stops_costs_only_its_message(open_team):
+    class Messy(Do):
+        def terminate(self, new_status):
+            if self.ctx.message is None or self.ctx.message.content == "bad":
+                raise OSError("in terminate")
+
+    tree = TreeRole("r", lambda: steps(WaitMessage(), Messy(lambda state, ctx: None)))
+    team = await open_team(tree, sink)
+    await team.send("bad", to_agent_id=team.spawn("r"))
+    await team.send("fine", to_agent_id=team.spawn("sink", agent_id="s"))
+    await team.wait_idle()
+    assert (await dead(team), value(team, "s")) == (["bad"], ["fine"])
+
+
+async def test_an_endless_loop_survives_more_passing_errors_than_max_restarts(open_team):
+    failed_once = set()
+
+    def flaky(state, ctx):
+        if ctx.message.seq not in failed_once:
+            failed_once.add(ctx.message.seq)
+            raise ConnectionError
+
+    tree = TreeRole("r", lambda: Repeat("loop", steps(WaitMessage(), Do(flaky), note()), -1))
+    team = await open_team(tree, max_restarts=2)
+    agent = team.spawn("r")
+    for number in range(6):
+        await team.send(number, to_agent_id=agent)
+    await team.wait_idle()
+    assert value(team, agent) == list(range(6))
