@@ -1,6 +1,7 @@
 """`python -m contrib.benchmarks`: measure, print, and with `--write` update the docs."""
 
 import argparse
+import contextlib
 import sys
 import time
 from pathlib import Path
@@ -12,8 +13,9 @@ import rich.table
 from contrib.benchmarks import report, results, running
 from contrib.benchmarks.catalog import BENCHMARKS, SUITES
 from contrib.benchmarks.chart import chart
+from contrib.benchmarks.harness import POSTGRES
 from contrib.benchmarks.rows import OURS, Benchmark, Samples
-from contrib.benchmarks.services import serving
+from contrib.benchmarks.services import postgres_version, serving
 from jianmu_core import unknown_name
 
 PAGE = running.ROOT / "docs" / "performance.md"
@@ -86,6 +88,10 @@ def main() -> int:
     runs = [] if given.runs == PUBLISHED_RUNS else [f"--runs {given.runs}"]
     command = " ".join(["python -m contrib.benchmarks", *given.names, *runs, "--write"])
     setup = results.describe_setup(command, given.runs, peers)
+    if given.write and any(benchmark.service == POSTGRES for benchmark in chosen):
+        # If there is no server, the benchmarks that need one say so.
+        with contextlib.suppress(running.BenchmarkError):
+            setup["PostgreSQL"] = postgres_version()
     measured: dict[str, results.Result] = {}
     for benchmark in chosen:
         print(f"{benchmark.name}: ", end="", file=sys.stderr, flush=True)

@@ -128,13 +128,13 @@ def _stored() -> Benchmark:
 _PEERS = [
     compared(
         "pingpong",
-        5000,
+        10_000,
         "Ping-pong between two trees, a message",
         {AUTOGEN: 5, PYKKA: 2, FRAMEWORK: None, LANGGRAPH: None},
     ),
     compared(
         "fanout",
-        300,
+        500,
         "Fan-out to 100 function roles, a delivery",
         {AUTOGEN: 8, PYKKA: None, FRAMEWORK: None},
     ),
@@ -143,7 +143,7 @@ _PEERS = [
     _react(),
     _crowd(),
     _sdk(),
-    compared("sqlite_hop", 300, "Durable hop on SQLite, 1 pair", {LANGGRAPH: 2, DBOS: None}),
+    compared("sqlite_hop", 1000, "Durable hop on SQLite, 1 pair", {LANGGRAPH: 2, DBOS: None}),
     compared("sqlite_hops", 20, "Durable hop on SQLite, 50 pairs", {LANGGRAPH: 10}),
     compared("durable_react", 300, "Durable ReAct step on SQLite", {DBOS: 3}),
     compared("postgres_hop", 300, "Durable hop on PostgreSQL, 1 pair", {DBOS: 1.5}, POSTGRES),

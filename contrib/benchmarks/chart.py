@@ -8,7 +8,7 @@ from contrib.benchmarks.results import Results
 from contrib.benchmarks.rows import SIDES, Versus
 
 _WIDTH, _TOP, _BOTTOM, _ROW = 960, 64, 34, 26
-_TITLES_END, _PLOT_START, _PLOT_END = 372, 540, 900
+_TITLES_END, _PLOT_START, _PLOT_END = 384, 540, 885
 _INK, _FAINT, _GRID, _AHEAD, _BEHIND = "#1f2328", "#59636e", "#d8dee4", "#2f7f6f", "#c9703a"
 _TICKS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -66,8 +66,7 @@ def chart(results: Results) -> str:
         if row.target:
             x = x_of(row.target)
             parts.append(_box(x - 1, x + 1, top + 2, _ROW - 4, _INK))
-            right = max(right, x)
-        parts.append(_text(right + 6, top + 17, f"{number(ratio)}×"))
+        parts.append(_text(_WIDTH - 16, top + 17, f"{number(ratio)}×", "end"))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" role="img" '
         f'font-family="Helvetica, Arial, sans-serif" font-size="13">\n<title>{title}</title>\n'

@@ -14,6 +14,7 @@ from typing import TypedDict
 
 from contrib.benchmarks.catalog import BENCHMARKS
 from contrib.benchmarks.rows import Samples
+from contrib.benchmarks.running import REQUIREMENTS, BenchmarkError
 
 SAVED = Path(__file__).with_name("results.json")
 
@@ -63,7 +64,11 @@ def describe_setup(command: str, runs: int, peers: Path | None) -> dict[str, str
     }
     if peers is not None:
         asking = [str(peers), "-c", _PRINT_VERSIONS, *_PEER_PACKAGES]
-        setup["Peers"] = subprocess.check_output(asking, text=True).strip()
+        answer = subprocess.run(asking, capture_output=True, text=True)
+        if answer.returncode:
+            missing = answer.stderr.splitlines()[-1]
+            raise BenchmarkError(f"{missing}. Install {REQUIREMENTS} for {peers}.")
+        setup["Peers"] = answer.stdout.strip()
     return setup
 
 

@@ -18,6 +18,7 @@ REQUIREMENTS = Path(__file__).with_name("peers") / "requirements.txt"
 WORK = ROOT / ".nox" / "benchmark-files"
 
 _TIMEOUT = 900
+_ERROR_LINES = 5
 # None of the caller's keys, endpoints, proxies or interpreter flags reach a measured process.
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 
@@ -58,7 +59,8 @@ def run_case(case: Case, python: Path | str, services: Mapping[str, str]) -> Fig
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BenchmarkError(str(error)) from None
     if done.returncode:
-        raise BenchmarkError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+        ending = done.stderr.splitlines()[-_ERROR_LINES:]
+        raise BenchmarkError("\n".join([f"{' '.join(command)} failed:", *ending]))
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
     return figures
 

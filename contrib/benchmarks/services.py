@@ -23,6 +23,14 @@ def _postgres() -> Iterator[str]:
         raise BenchmarkError(str(missing)) from None
 
 
+def postgres_version() -> str:
+    """The version of the server that the PostgreSQL benchmarks get."""
+    import psycopg
+
+    with _postgres() as dsn, psycopg.connect(dsn) as connection:
+        return str(connection.info.parameter_status("server_version")).split()[0]
+
+
 @contextlib.contextmanager
 def _model_server() -> Iterator[str]:
     from tests.support.model_server import ModelServer, call
