@@ -79,6 +79,9 @@ class Harness:
             span = chance.choice([30, len(self._calm_entries) // 3])
             entries = chance.randint(1, span) if self.tally["kills"] < kills else float("inf")
             delay = chance.uniform(0, _LONGEST_DELAY)
+            if number and self._store_class is not Sound:
+                # A lost message can hang the job, which is the fault that is hoped for here.
+                options["patience"] = 10
             report = self._fork(session_id, number, entries, delay, options)
             noted = ledger.read(self._folder / session_id)
             if report is not None or any(checks.repeats(noted)):

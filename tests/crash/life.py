@@ -88,7 +88,7 @@ def _stream(message):
     return (named, message.sender_id if named else message.content)
 
 
-async def live(store, session_id, ledger, on_done, **options):
+async def live(store, session_id, ledger, on_done, patience=PATIENCE, **options):
     """Return the job's outcome. *on_done* is called when only reading it is left."""
     ledger.note("opening")
     async with connect(store, session_id) as client:
@@ -113,7 +113,7 @@ async def live(store, session_id, ledger, on_done, **options):
     team.runtime.subscribe_events(watch)
     async with team:
         try:
-            async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(patience), asyncio.TaskGroup() as tasks:
                 operator = tasks.create_task(_operate(team.runtime, ledger))
                 result = await _work(team)
                 operator.cancel()
