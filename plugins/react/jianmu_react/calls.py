@@ -41,16 +41,18 @@ async def run_calls(ctx: RunContext, calls: list[ToolCall], tools: ToolSet) -> l
     Every call is one `ctx` call, even if it cannot run. Their numbers thus stay the same when
     a restart finds other tools.
     """
-    pending = [
-        ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id) for call in calls
-    ]
-    if len(pending) == 1:
+    if len(calls) == 1:
+        (call,) = calls
+        lone = ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id)
         try:
-            return [await pending[0]]
+            return [await lone]
         except BudgetExceededError:
             raise
         except Exception as error:
             return [error]
+    pending = [
+        ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id) for call in calls
+    ]
     outcomes = await asyncio.gather(*pending, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BudgetExceededError):

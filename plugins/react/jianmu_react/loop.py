@@ -67,18 +67,26 @@ class Turn:
 
     def save(self) -> None:
         """Commit what was added to the transcript, and read it back."""
+        self._save_progress()
+        self._node.catch_up()
+
+    def _save_progress(self) -> None:
         # Text is the cheapest value to store, and this is stored twice in every step.
         self._ctx.save_progress(f"{self._steps} {self._errors} {self._repeats}")
-        self._node.catch_up()
 
     async def run(self) -> Ending:
         """Carry on from wherever the transcript stands."""
         conversation, config = self._conversation, self._config
         self._refresh_tools()
+        caller = conversation.pairing.caller
+        calls = None if caller is None else caller.tool_calls
         while True:
-            if (caller := conversation.pairing.caller) is not None:
-                if (ending := await self._act(caller.tool_calls)) is not None:
+            if calls:
+                runnable = calls if self._node.output is None else self._node.runnable(calls)
+                outcomes = await run_calls(self._ctx, runnable, self._tools)
+                if (ending := self._take_results(calls, runnable, outcomes)) is not None:
                     return ending
+                calls = None
                 self._refresh_tools()
             if self._steps >= config.max_iterations:
                 return self._failed(f"it had not answered after max_iterations={self._steps} steps")
@@ -87,18 +95,16 @@ class Turn:
                 return self._failed(f"max_errors={self._errors} steps in a row failed: {last}")
             if self._repeats > config.max_repeats and not self._errors:
                 limit = config.max_repeats
-                return self._failed(
-                    f"it sent the same messages more than max_repeats={limit} times"
-                )
+                return self._failed(f"it repeated its messages past max_repeats={limit}")
             self._node.read_mail()
             response = await self._ask_model()
             if response is None:
                 continue
             self._steps += 1
             if response.tool_calls:
-                place = len(conversation.window.messages)
-                self._record(response, with_distinct_ids(response.tool_calls, place), {})
-                self.save()
+                calls = with_distinct_ids(response.tool_calls, len(conversation.window.messages))
+                self._record(response, calls, {})
+                self._save_progress()
             elif (ending := self._judge(response)) is not None:
                 return ending
 
@@ -163,10 +169,9 @@ class Turn:
         content = "" if response.content is None else response.content
         self._node.remember(Message(content, None, "assistant", marks, calls, None, response.extra))
 
-    async def _act(self, calls: list[ToolCall]) -> Ending | None:
-        node = self._node
-        runnable = node.runnable(calls)
-        outcomes = await run_calls(self._ctx, runnable, self._tools)
+    def _take_results(
+        self, calls: list[ToolCall], runnable: list[ToolCall], outcomes: list[Any]
+    ) -> Ending | None:
         results = list(map(result_of, runnable, outcomes))
         ending = None
         if len(runnable) < len(calls):
@@ -174,7 +179,7 @@ class Turn:
         failures = 0
         for result in results:
             failures += "is_error" in result.metadata
-            node.remember(result)
+            self._node.remember(result)
         if ending is not None:
             return ending
         self._errors = 0 if failures < len(results) else self._errors + 1

@@ -58,6 +58,14 @@ class Pairing:
             self._release()
 
     def _add_result(self, result: Message) -> None:
+        if len(self._waiting) == 1:
+            caller = self._waiting[0][0]
+            if len(caller.tool_calls) == 1 and caller.tool_calls[0].id == result.tool_call_id:
+                # The usual step, in which there is nothing to sort.
+                self._waiting.clear()
+                self._emit(caller)
+                self._emit(result)
+                return
         for caller, results in self._waiting:
             if result.metadata and _branch(result) not in (None, _branch(caller)):
                 continue
