@@ -20,6 +20,7 @@ from jianmu_core import AgentTeam, open_store, role
 JIANMU = str(Path(sys.executable).with_name("jianmu"))
 SESSION = "operating-benchmark"
 LEADS = 4
+TRAFFIC = 1000
 COMMANDS = (
     "--version",
     "sessions",
@@ -76,6 +77,14 @@ async def fill(team, agents, messages):
         parcel = {"parcel": number, "hops": share - 2}
         team.runtime.enqueue_internal_message(f"worker-{number}", parcel)
     await team.wait_idle()
+
+
+async def keep_sending(team):
+    """About `TRAFFIC` more messages a second, so that what is measured is never at rest."""
+    while True:
+        for number in random.sample(range(500), TRAFFIC // 100):
+            team.runtime.enqueue_internal_message(f"worker-{number}", {"parcel": number, "hops": 8})
+        await asyncio.sleep(0.1)
 
 
 async def timed(work):
@@ -154,15 +163,18 @@ async def time_studio(url, folder, repeats):
 
 
 async def measure(url, folder, agents, messages, repeats):
-    """Each step's name and seconds. The session is live, and quiet, while it is measured."""
+    """Each step's name and seconds."""
     store = open_store(url)
     if any(info.id == SESSION for info in store.sessions()):
         sys.exit(f"The store already has a session named {SESSION}. Delete it first.")
     try:
         async with new_team(store) as team:
             await fill(team, agents, messages)
+            traffic = asyncio.create_task(keep_sending(team))
             figures = [each async for each in time_commands(url, folder, repeats)]
-            return dict(figures + [each async for each in time_studio(url, folder, repeats)])
+            figures += [each async for each in time_studio(url, folder, repeats)]
+            traffic.cancel()
+            return dict(figures)
     finally:
         store.delete(SESSION)
         store.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -50,7 +50,8 @@ def parents_of(agents: Iterable[AgentInfo]) -> dict[str, str | None]:
 class Graph:
     """Pools siblings of one role, and pools more coarsely if there would be too many boxes."""
 
-    def __init__(self, agents: list[AgentInfo], mail: Mapping[tuple[str, Address], int]) -> None:
+    def __init__(self, agents: list[AgentInfo], channels: list[Address]) -> None:
+        self._agents = agents
         self._parents = parents_of(agents)
         self._roles = {agent.profile.id: agent.profile.role for agent in agents}
         boxes = self._by_family()
@@ -61,18 +62,42 @@ class Graph:
         self.box_of = {member: box for box in boxes for member in box.members}
         self._ends = {("agent", member): box for member, box in self.box_of.items()}
         self._ends["agent", USER] = Box("user", "user", "You")
-        for kind, name in _busiest_channels(mail):
+        for kind, name in channels:
             self._ends[kind, name] = Box(f"{kind}:{name}", kind, name)
         self._links: dict[tuple[str, str], Link] = {}
         self._link_family()
-        self._link_mail(mail)
-        self._link_members(agents)
-        ranked = sorted(self._links.values(), key=lambda e: (not e.family, -e.sent - e.returned))
-        kept = {id(link) for link in ranked[:MOST_LINKS]}
-        self.links = [link for link in self._links.values() if id(link) in kept]
-        linked = {end for link in self.links for end in (link.source, link.target)}
+        self._boxes = boxes
+
+    def count(self, mail: Mapping[tuple[str, Address], int]) -> None:
+        """Add messages, by sender and recipient. Those of agents that are gone are left out."""
+        for (sender, recipient), count in mail.items():
+            source, target = self._ends.get(("agent", sender)), self._ends.get(recipient)
+            if source is None or target is None:
+                continue
+            if source is target:
+                source.inner_mail += count
+            elif (link := self._link(source, target)).source == source.id:
+                link.sent += count
+            else:
+                link.returned += count
+
+    def drawing(self) -> tuple[list[Box], list[Link]]:
+        """What to draw."""
+        # After the mail, so that a member who sends to its group is drawn before that group.
+        self._link_members()
+        links = self._worth_drawing(list(self._links.values()))
+        linked = {end for link in links for end in (link.source, link.target)}
         others = [box for box in self._ends.values() if not box.members and box.id in linked]
-        self.boxes = [*others, *boxes]
+        return [*others, *self._boxes], links
+
+    @staticmethod
+    def _worth_drawing(links: list[Link]) -> list[Link]:
+        # Parenthood alone is drawn only to place a box that nothing else leads to.
+        reached = {link.target for link in links if not link.family}
+        links = [e for e in links if not (e.family and e.target in reached) or e.sent or e.returned]
+        ranked = sorted(links, key=lambda link: (not link.family, -link.sent - link.returned))
+        kept = {id(link) for link in ranked[:MOST_LINKS]}
+        return [link for link in links if id(link) in kept]
 
     def _by_family(self) -> list[Box]:
         children: dict[str | None, list[str]] = defaultdict(list)
@@ -110,20 +135,8 @@ class Graph:
             if parent_id is not None and self.box_of[parent_id] is not self.box_of[agent_id]:
                 self._link(self.box_of[parent_id], self.box_of[agent_id]).family = True
 
-    def _link_mail(self, mail: Mapping[tuple[str, Address], int]) -> None:
-        for (sender, recipient), count in mail.items():
-            source, target = self._ends.get(("agent", sender)), self._ends.get(recipient)
-            if source is None or target is None:
-                continue
-            if source is target:
-                source.inner_mail += count
-            elif (link := self._link(source, target)).source == source.id:
-                link.sent += count
-            else:
-                link.returned += count
-
-    def _link_members(self, agents: list[AgentInfo]) -> None:
-        for agent in agents:
+    def _link_members(self) -> None:
+        for agent in self._agents:
             for address in channels_of(agent):
                 if (channel := self._ends.get(address)) is not None:
                     self._link(channel, self.box_of[agent.profile.id])
@@ -133,11 +146,3 @@ def channels_of(agent: AgentInfo) -> list[Address]:
     """The groups and topics from which an agent gets mail."""
     groups = [("group", name) for name in agent.groups]
     return groups + [("topic", name) for name in agent.topics]
-
-
-def _busiest_channels(mail: Mapping[tuple[str, Address], int]) -> list[Address]:
-    counts: Counter[Address] = Counter()
-    for (_, recipient), count in mail.items():
-        if recipient[0] != "agent":
-            counts[recipient] += count
-    return sorted(address for address, _ in counts.most_common(MOST_CHANNELS))

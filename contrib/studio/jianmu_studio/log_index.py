@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -67,13 +68,17 @@ class LogIndex:
         self._start_over()
 
     def _start_over(self) -> None:
-        self.epoch = 0.0
-        """The time of the first event read. It changes when the log has been replaced."""
+        self.epoch = time.time()
+        """When this reading began. What was learnt from an earlier one may no longer be true."""
         self.progress = 0.0
         """How much of the log's first reading is done, from 0 to 1."""
         self.messages = 0
         self.mail: Counter[tuple[str, Address]] = Counter()
         """How many messages each sender sent to each address, in the order of first contact."""
+        self.new_mail: Counter[tuple[str, Address]] = Counter()
+        """The part of `mail` that came since its reader last cleared this."""
+        self.channels: Counter[Address] = Counter()
+        """How many messages went to each group and topic."""
         self.roles: dict[str, str] = {}
         self.marks: deque[Mark] = deque(maxlen=MARKS_KEPT)
         self.open_calls: dict[tuple[str, str], Mark] = {}
@@ -112,7 +117,6 @@ class LogIndex:
             for event in events:
                 self._add(event)
             self._last = events[-1]
-            self.epoch = self.epoch or events[0].created_at or 0.0
             self.progress = max(self.progress, min(self._number / newest, 1.0))
             await asyncio.sleep(0.005)
         self.progress = 1.0
@@ -132,7 +136,11 @@ class LogIndex:
         if kind == "message_sent":
             recipient = recipient_of(event)
             self._numbers[recipient].append(number)
-            self.mail[agent_id, recipient] += 1
+            pair = (agent_id, recipient)
+            self.mail[pair] += 1
+            self.new_mail[pair] += 1
+            if recipient[0] != "agent":
+                self.channels[recipient] += 1
             self.messages = payload["seq"]
             self.marks.append(Mark(agent_id, "mail", at, at, "message"))
         elif kind == "model_completed":
@@ -162,7 +170,7 @@ class LogIndex:
             self._numbers.pop(("agent", agent_id), None)
         for sender, (kind, name) in list(self.mail):
             if sender in killed or (kind == "agent" and name in killed):
-                del self.mail[sender, (kind, name)]
+                del self.mail[sender, (kind, name)], self.new_mail[sender, (kind, name)]
         self.open_calls = {
             key: call for key, call in self.open_calls.items() if key[0] not in killed
         }

@@ -10,11 +10,14 @@ from jianmu_core.cli.kit import one_line
 from jianmu_studio.log_index import Mark
 
 MOST_LANES = 40
-_STEPS = 200
+_STEPS = 100
+
+Lane = tuple[str, str]
+"""An id and a name."""
 
 
 def timeline_of(
-    marks: Iterable[Mark], lane_of: Callable[[str], str], window: float | None
+    marks: Iterable[Mark], lane_of: Callable[[str], Lane], window: float | None
 ) -> dict[str, Any]:
     """The marks of the last *window* seconds of activity, or all, by lane."""
     ordered = sorted(marks, key=lambda mark: mark.start)
@@ -23,8 +26,8 @@ def timeline_of(
     end = max(mark.end for mark in ordered)
     start = ordered[0].start if window is None else max(ordered[0].start, end - window)
     step = (end - start) / _STEPS
-    lanes: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    latest: dict[tuple[str, str], dict[str, Any]] = {}
+    lanes: dict[Lane, list[dict[str, Any]]] = defaultdict(list)
+    latest: dict[tuple[Lane, str], dict[str, Any]] = {}
     for mark in ordered:
         if mark.end < start:
             continue
@@ -38,5 +41,5 @@ def timeline_of(
         span["label"] = one_line(mark.label, 60)
         latest[lane, mark.kind] = span
         lanes[lane].append(span)
-    shown = [{"name": name, "spans": spans} for name, spans in lanes.items()]
+    shown = [{"id": id_, "name": name, "spans": spans} for (id_, name), spans in lanes.items()]
     return {"start": start, "end": end, "lanes": shown[-MOST_LANES:]}

@@ -15,15 +15,16 @@ from typing import Any
 
 from jianmu_core import USER, AgentEvent, AgentInfo, Approval, Client, NodeInfo, Wait
 from jianmu_core.cli.kit import one_line, plain, safe
-from jianmu_studio.graph import Graph, channels_of, parents_of
+from jianmu_studio.graph import MOST_CHANNELS, Graph, channels_of, parents_of
 from jianmu_studio.log_index import WHOLE_TEAM, LogIndex, Mark, recipient_of
-from jianmu_studio.timeline import timeline_of
+from jianmu_studio.timeline import Lane, timeline_of
 
 ENTRIES_AT_ONCE = 60
 QUEUE_SHOWN = 100
 WAITS_SHOWN = 20
 
 _LETTER_TEXT = 4000
+_ONE_LINE = 50
 _GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TEXT_FIELDS = (
     "content",
@@ -49,14 +50,16 @@ _PLAIN_FIELDS = (
 # For each kind of wait, and each status: the colour that the page gives it, and a few words.
 _WORKING = ("working", "working")
 _STATES = {
-    "approval": ("blocked", "needs a decision"),
+    "approval": ("blocked", "needs approval"),
     "budget": ("blocked", "out of budget"),
     "held": ("blocked", "held"),
     "cut_off": ("blocked", "cut off"),
+    "due": ("waiting", "has work to start"),
     "decided": ("waiting", "decision queued"),
     "failed": ("failed", "failed"),
     "retry": ("failed", "about to retry"),
     "pause": ("paused", "paused"),
+    "turn": ("waiting", "waits for its turn"),
     "room": ("waiting", "waits for room"),
     "ask": ("waiting", "waits for a reply"),
     "mail": ("waiting", "waits for mail"),
@@ -75,7 +78,9 @@ _STATES = {
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return safe(value)
-    return safe(json.dumps(plain(value), ensure_ascii=False, indent=2))
+    data = plain(value)
+    line = json.dumps(data, ensure_ascii=False)
+    return safe(line if len(line) <= _ONE_LINE else json.dumps(data, ensure_ascii=False, indent=2))
 
 
 class SessionViews:
@@ -84,6 +89,7 @@ class SessionViews:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.index = LogIndex(client)
+        self._drawn: tuple[object, Graph] | None = None
 
     def _name(self, agent_id: str) -> str:
         """An agent with a generated id goes by its role and the start of that id."""
@@ -103,7 +109,8 @@ class SessionViews:
         waits = (await client.explain()).waits
         approvals, letters = await client.approvals(), await client.dead_letters()
         index.roles.update((each.profile.id, each.profile.role) for each in agents)
-        graph, parents = Graph(agents, index.mail), parents_of(agents)
+        graph, parents = self._graph_of(agents), parents_of(agents)
+        boxes, links = graph.drawing()
         # Waits come most urgent first, so going backwards leaves each agent its most urgent one.
         urgent = {wait.agent_id: wait for wait in reversed(waits)}
         marks = self._marks(waits, approvals)
@@ -115,8 +122,8 @@ class SessionViews:
                 self._summary(each, parents[each.profile.id], urgent.get(each.profile.id))
                 for each in agents
             ],
-            "boxes": [{**vars(box), "label": safe(box.label)} for box in graph.boxes],
-            "links": [vars(link) for link in graph.links],
+            "boxes": [{**vars(box), "label": safe(box.label)} for box in boxes],
+            "links": [vars(link) for link in links],
             "timeline": timeline_of(marks, functools.cache(lambda a: self._lane(graph, a)), window),
             "waits": [self._wait(wait) for wait in waits[:WAITS_SHOWN]],
             "wait_count": len(waits),
@@ -145,6 +152,20 @@ class SessionViews:
             ],
         }
 
+    def _graph_of(self, agents: list[AgentInfo]) -> Graph:
+        """A large team's mail is slow to add up, so only a change of the family starts that anew."""
+        index = self.index
+        channels = sorted(address for address, _ in index.channels.most_common(MOST_CHANNELS))
+        family = [
+            (a.profile.id, a.profile.role, a.profile.parent_id, channels_of(a)) for a in agents
+        ]
+        inputs, mail = (index.epoch, channels, family), index.new_mail
+        if self._drawn is None or self._drawn[0] != inputs:
+            self._drawn, mail = (inputs, Graph(agents, channels)), index.mail
+        self._drawn[1].count(mail)
+        index.new_mail.clear()
+        return self._drawn[1]
+
     def _marks(self, waits: list[Wait], approvals: list[Approval]) -> list[Mark]:
         """What has ended, and what is under way. Time runs on only while some call is in flight."""
         marks, calls = [*self.index.marks], self.index.open_calls.values()
@@ -156,13 +177,13 @@ class SessionViews:
             marks.append(Mark(each.agent_id, "approval", at, max(at, end), each.name))
         return marks
 
-    def _lane(self, graph: Graph, agent_id: str) -> str:
+    def _lane(self, graph: Graph, agent_id: str) -> Lane:
         box = graph.box_of.get(agent_id)
         if box is not None and box.kind == "pool":
-            return f"{one_line(box.label)} × {len(box.members):,}"
+            return box.id, f"{one_line(box.label)} × {len(box.members):,}"
         if box is None and agent_id in self.index.roles:
-            return f"{one_line(self.index.roles[agent_id])} (killed)"
-        return self._name(agent_id)
+            return "killed", f"{one_line(self.index.roles[agent_id])} (killed)"
+        return f"agent:{agent_id}", self._name(agent_id)
 
     def _summary(self, agent: AgentInfo, parent: str | None, wait: Wait | None) -> dict[str, Any]:
         profile, usage = agent.profile, agent.usage

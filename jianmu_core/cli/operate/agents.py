@@ -17,6 +17,7 @@ from jianmu_core.reading import AgentInfo, NodeInfo
 from jianmu_core.runtime.explain import Wait
 
 _DEEPEST_DRAWN = 12
+_SAID_BY_STATUS = ("held", "failed", "pause", "task")
 _NUMBERS = ("MAIL", "TOKENS", "TOOL CALLS", "COST")
 
 
@@ -46,7 +47,7 @@ def _as_json(agent: AgentInfo, wait: Wait | None) -> dict[str, Any]:
 
 
 def _row(agent: AgentInfo, name: str, wait: Wait | None) -> list[Piece]:
-    waiting = "" if wait is None or wait.kind == agent.status else wait.kind.replace("_", " ")
+    waiting = "" if wait is None or wait.kind in _SAID_BY_STATUS else wait.kind.replace("_", " ")
     row = [name, agent.profile.role, status(agent.status), waiting, f"{agent.mail:,}"]
     for _, used, limit in spending(agent.usage, agent.profile.budget):
         if limit is None:

@@ -13,8 +13,9 @@ import typer
 
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, block, show
-from jianmu_core.cli.operate.target import AGENT_HELP, Roster, Target, on_session
+from jianmu_core.cli.operate.target import AGENT_HELP, Roster, Target, goes_by, on_session
 from jianmu_core.client import Client
+from jianmu_core.contracts.errors import UnknownNameError
 from jianmu_core.contracts.events import AgentEvent
 
 _PAGE = 10_000
@@ -55,7 +56,7 @@ async def log(
 ) -> None:
     """Show the conversation: messages, model turns, tool calls and failures."""
     client, roster = target.client, await target.roster()
-    concerns = None if agent is None else _concerning(roster, agent)
+    concerns = None if agent is None else await _concerning(client, roster, agent)
 
     def is_wanted(event: AgentEvent) -> bool:
         return (events or _is_conversation(event)) and (concerns is None or concerns(event))
@@ -66,7 +67,7 @@ async def log(
         else:
             _show(event, roster, full)
 
-    newest = next((each.payload["number"] for each in await client.events(limit=1)), 0)
+    newest = await _newest(client)
     earlier = await _last_of(client, newest, is_wanted, last)
     if target.as_json and not follow:
         kit.print_json([asdict(event) for event in earlier])
@@ -82,17 +83,29 @@ async def log(
                 sys.stdout.flush()
 
 
-def _concerning(roster: Roster, name: str) -> Callable[[AgentEvent], bool]:
-    agent = roster.find(name)
+async def _concerning(client: Client, roster: Roster, name: str) -> Callable[[AgentEvent], bool]:
+    def created_it(event: AgentEvent) -> bool:
+        is_creation = event.event_type == "agent_created"
+        return is_creation and goes_by(name, event.agent_id or "", event.payload["role"])
+
+    try:
+        agent = roster.find(name)
+        agent_id, groups, topics = agent.profile.id, agent.groups, agent.topics
+    except UnknownNameError:
+        # Only the log remembers an agent that was killed.
+        if not (found := await _last_of(client, await _newest(client), created_it, 1)):
+            raise
+        agent_id, groups, topics = found[0].agent_id or "", [], []
+        roster.add(agent_id, found[0].payload["role"])
 
     def concerns(event: AgentEvent) -> bool:
         payload = event.payload
-        return agent.profile.id == event.agent_id or (
+        return agent_id == event.agent_id or (
             event.event_type == "message_sent"
             and (
-                payload.get("to_agent_id") == agent.profile.id
-                or payload.get("group_id") in agent.groups
-                or payload.get("topic") in agent.topics
+                payload.get("to_agent_id") == agent_id
+                or payload.get("group_id") in groups
+                or payload.get("topic") in topics
             )
         )
 
@@ -102,6 +115,10 @@ def _concerning(roster: Roster, name: str) -> Callable[[AgentEvent], bool]:
 def _is_conversation(event: AgentEvent) -> bool:
     silent_turn = event.event_type == "model_completed" and not event.payload.get("content")
     return event.event_type in _LINES and not silent_turn
+
+
+async def _newest(client: Client) -> int:
+    return next((event.payload["number"] for event in await client.events(limit=1)), 0)
 
 
 async def _last_of(

@@ -60,7 +60,7 @@ class Roster:
         """The one agent that has this id, name or role."""
         if wanted in self.agents:
             return self.agents[wanted]
-        found = [each for each in self.agents.values() if _answers_to(each, wanted)]
+        found = [a for id_, a in self.agents.items() if goes_by(wanted, id_, a.profile.role)]
         if not found:
             raise unknown_name("agent", wanted, map(self.name, self.agents))
         if len(found) > 1:
@@ -69,14 +69,14 @@ class Roster:
         return found[0]
 
 
-def _answers_to(agent: AgentInfo, wanted: str) -> bool:
-    profile = agent.profile
-    if wanted == profile.role:
+def goes_by(wanted: str, agent_id: str, role: str) -> bool:
+    """Whether what a person typed can mean this agent."""
+    if wanted in (agent_id, role):
         return True
     # Only generated ids may be cut short: "worker-1" must never reach "worker-10".
-    start = wanted.removeprefix(f"{profile.role}-")
-    generated = len(start) >= _SHORT_ID and _GENERATED_ID.fullmatch(profile.id)
-    return bool(generated and profile.id.startswith(start))
+    start = wanted.removeprefix(f"{role}-")
+    generated = len(start) >= _SHORT_ID and _GENERATED_ID.fullmatch(agent_id)
+    return bool(generated and agent_id.startswith(start))
 
 
 @dataclass

@@ -49,7 +49,8 @@ class _Situation:
             case "budget":
                 return list(self._raises(wait.agent_id)) or [("go on", suggest("unpause", agent))]
             case "held" if wait.agent_id in self.unfit or "is missing" in wait.text:
-                fix = ("go on, once the role is as it was", suggest("resume"))
+                when = "the role is as it was" + " and its owner has stopped" * self.live
+                fix = (f"go on, once {when}", suggest("resume"))
                 return [fix, kill] if "is missing" in wait.text else [fix, restart]
             case "held" if self.live:
                 return [("try again, once that is fixed", suggest("unpause", agent)), restart]
@@ -65,7 +66,7 @@ class _Situation:
                 return [("send one", suggest("send", agent, "MESSAGE"))]
             case "forever":
                 return [restart, kill]
-            case "cut_off" | "decided":
+            case "cut_off" | "decided" | "due":
                 return [("go on", suggest("resume"))]
         return []
 

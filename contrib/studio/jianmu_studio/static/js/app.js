@@ -8,9 +8,17 @@ import { Approvals, DeadLetters } from "./queues.js";
 import { Roster } from "./roster.js";
 import { totalSpend } from "./spend.js";
 import { Timeline } from "./timeline.js";
-import { Choice, Dot, Empty, cost, html, number, useEffect, useMemo, useState } from "./ui.js";
+import { Choice, Dot, Empty, cost, counted, html, number, useEffect, useMemo, useState } from "./ui.js";
 
-const SHORTCUTS = { "/": "#filter", m: "#composer" };
+// For each key: what takes the focus, and the tab that it opens.
+const SHORTCUTS = {
+  "/": ["#filter"],
+  g: [".canvas"],
+  m: ["#composer", "conversation"],
+  c: [".feed", "conversation"],
+  a: ["#side", "approvals"],
+  d: ["#side", "letters"],
+};
 
 // The choice of session and agent lives in the address, so that a reload or Back keeps it.
 function usePlace() {
@@ -60,6 +68,10 @@ function Header({ team, children }) {
         <span class="pill" id="liveness">
           <${Dot} tone=${team.live ? "finished" : "idle"} />${team.live ? "Live" : "Stopped"}
         </span>
+        ${!team.live &&
+        html`<span class="hint">
+          <code>jianmu resume</code> continues it${team.queued > 0 && `, with ${counted(team.queued, "queued command")}`}
+        </span>`}
         <div class="figures">
           ${figure(number(team.agents.length), team.agents.length === 1 ? "agent" : "agents")}
           ${figure(number(team.messages), team.messages === 1 ? "message" : "messages")}
@@ -92,15 +104,12 @@ function Session({ session, picker, select, wanted }) {
       const typing = event.target.matches("input, textarea, select");
       if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
       if (event.key === "Escape") return typing ? event.target.blur() : select(null);
-      if (typing) return;
-      const chosen = { c: "conversation", a: "approvals", d: "letters" }[event.key];
-      if (chosen) {
-        setTab(chosen);
-        document.querySelector("#side").focus();
-      } else if (Object.hasOwn(SHORTCUTS, event.key)) {
-        event.preventDefault();
-        document.querySelector(SHORTCUTS[event.key])?.focus();
-      }
+      if (typing || !Object.hasOwn(SHORTCUTS, event.key)) return;
+      event.preventDefault();
+      const [target, itsTab] = SHORTCUTS[event.key];
+      if (itsTab) setTab(itsTab);
+      // After Preact has drawn the tab, since what is hidden cannot take the focus.
+      queueMicrotask(() => document.querySelector(target)?.focus());
     };
     addEventListener("keydown", onKey);
     return () => removeEventListener("keydown", onKey);
@@ -131,13 +140,6 @@ function Session({ session, picker, select, wanted }) {
   ];
   return html`
     ${top}
-    ${!team.live &&
-    !error &&
-    html`<p class="banner">
-      This session is stopped. <code>jianmu resume</code> continues it${team.queued > 0
-        ? `, and applies what is queued (${number(team.queued)}).`
-        : "."}
-    </p>`}
     <main>
       <${Roster} ...${shared} />
       <${Graph} ...${shared} />

@@ -5,10 +5,9 @@ import { Empty, clock, counted, duration, html } from "./ui.js";
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "./ui.js";
 
 const ENTRIES_KEPT = 400;
-const CARDS_SHOWN = 3;
 const NOTES = {
   agent_created: (e) => `was created${e.task ? `: ${e.task}` : ""}`,
-  agent_error: (e) => `raised at ${e.node}: ${e.error}`,
+  agent_error: (e) => `raised at ${e.node}${e.times ? `, ${e.times} times` : ""}: ${e.error}`,
   agent_failed: (e) => `failed: ${e.error}`,
   agent_paused: () => "was paused",
   agent_resumed: () => "was unpaused",
@@ -53,7 +52,8 @@ function useFeed(query, following) {
   return [feed, loadEarlier];
 }
 
-// Joins each tool call with its result, and shows a model's answer once if it was also sent.
+// Joins each tool call with its result, counts a repeated error,
+// and shows a model's answer once if it was also sent.
 function merged(entries) {
   const rows = [];
   const openCalls = new Map();
@@ -66,6 +66,12 @@ function merged(entries) {
       const truncated = started.truncated || entry.truncated;
       Object.assign(started, entry, { number: started.number, truncated });
       openCalls.delete(call);
+      continue;
+    }
+    const last = rows.at(-1);
+    const again = ["type", "agent_id", "error"].every((field) => last?.[field] === entry[field]);
+    if (entry.type === "agent_error" && again) {
+      last.times = (last.times ?? 1) + 1;
       continue;
     }
     if (entry.type === "tool_started") openCalls.set(call, row);
@@ -128,12 +134,24 @@ function Feed({ session, team, selected, steer, hidden }) {
     () => merged(feed.entries).map((entry) => html`<${Entry} key=${entry.number} entry=${entry} />`),
     [feed.entries],
   );
-  const waiting = team.approvals.filter((each) => !selected || each.agent_id === selected.id);
-  useLayoutEffect(() => {
-    if (following.current) scroller.current.scrollTop = scroller.current.scrollHeight;
-  });
-  const onScroll = ({ target }) => {
-    if (!hidden) following.current = target.scrollHeight - target.scrollTop - target.clientHeight < 40;
+  // Only the oldest, so that a new one never slides under a pointer that is about to click.
+  const waiting = team.approvals.find((each) => !selected || each.agent_id === selected.id);
+  const pinnedAt = useRef(0);
+  const pin = () => {
+    if (!following.current || !scroller.current) return;
+    scroller.current.scrollTop = scroller.current.scrollHeight;
+    pinnedAt.current = scroller.current.scrollTop;
+  };
+  useLayoutEffect(pin);
+  useEffect(() => {
+    const observer = new ResizeObserver(pin);
+    observer.observe(scroller.current);
+    return () => observer.disconnect();
+  }, []);
+  // Only scrolling up stops the following. Content that grows or a window that shrinks does not.
+  const onScroll = ({ target: { scrollHeight, scrollTop, clientHeight } }) => {
+    if (scrollHeight - scrollTop - clientHeight < 8) following.current = true;
+    else if (scrollTop < pinnedAt.current) following.current = false;
   };
   const reading = feed.progress != null && feed.progress < 1;
   const silent = feed.progress === 1 && !rows.length && !feed.streaming.length;
@@ -144,8 +162,7 @@ function Feed({ session, team, selected, steer, hidden }) {
       ${feed.earlier && html`<button class="small earlier" onClick=${loadEarlier}>Show earlier</button>`}
       ${rows}
       ${feed.streaming.map((entry) => html`<${Speech} key=${entry.agent_id} entry=${entry} streaming />`)}
-      ${!hidden &&
-      waiting.slice(0, CARDS_SHOWN).map((each) => html`<${ApprovalCard} key=${each.id} approval=${each} steer=${steer} />`)}
+      ${!hidden && waiting && html`<${ApprovalCard} key=${waiting.id} approval=${waiting} steer=${steer} />`}
     </div>
   `;
 }

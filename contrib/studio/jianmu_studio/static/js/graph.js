@@ -23,8 +23,8 @@ export function Graph({ team, agents, selected, select }) {
   const canvas = useRef();
   const size = useSize(canvas);
   const [moved, setMoved] = useState(null);
-  const direction = size.width < 520 && size.width < size.height * 1.3 ? "TB" : "LR";
-  const outline = JSON.stringify([team.boxes.map((b) => [b.id, sizeOf(b)]), team.links.map(keyOf)]);
+  const direction = size.width < 460 ? "TB" : "LR";
+  const outline = JSON.stringify([team.boxes.map((b) => [b.id, sizeOf(b, direction)]), team.links.map(keyOf)]);
   const drawing = useMemo(
     () => (team.boxes.length && size.width ? arrange(team.boxes, team.links, direction) : null),
     [outline, direction, size.width > 0],
@@ -62,14 +62,14 @@ export function Graph({ team, agents, selected, select }) {
   }
 
   const content = useMemo(
-    () => drawing && html`<${Drawing} ...${{ drawing, team, agents, selected, select }} />`,
+    () => drawing && html`<${Drawing} ...${{ drawing, direction, team, agents, selected, select }} />`,
     [drawing, team, selected],
   );
   const tally = Map.groupBy(team.agents, (agent) => agent.tone);
   return html`
     <section class="panel graph" aria-label="Graph of agents and mail">
       <div class="canvas" ref=${canvas} tabindex="0" ...${{ onWheel, onKeyDown, onPointerDown, onPointerMove }}>
-        <div class="world" style=${{ transform: `translate(${view.x}px, ${view.y}px) scale(${view.scale})` }}>
+        <div class="world ${direction}" style=${{ transform: `translate(${view.x}px, ${view.y}px) scale(${view.scale})` }}>
           ${content}
         </div>
         ${!team.boxes.length && html`<${Empty} title="No agents">This session has none at present.<//>`}
@@ -95,7 +95,7 @@ function fitted(drawing, size) {
   return { scale, x: (size.width - drawing.width * scale) / 2, y: (height - drawing.height * scale) / 2 };
 }
 
-function Drawing({ drawing, team, agents, selected, select }) {
+function Drawing({ drawing, direction, team, agents, selected, select }) {
   const chosen = team.boxes.find((box) => box.members.includes(selected?.id))?.id;
   const links = team.links.map((link) => ({
     link,
@@ -105,6 +105,8 @@ function Drawing({ drawing, team, agents, selected, select }) {
   }));
   return html`
     <svg width=${drawing.width} height=${drawing.height} aria-hidden="true">
+      <marker id="arrow" markerUnits="userSpaceOnUse" markerWidth="7" markerHeight="8" refX="6.5" refY="4"
+        orient="auto-start-reverse"><path d="M0 0L7 4L0 8z" /></marker>
       ${links.map((each) => html`<${Link} ...${each} />`)}
     </svg>
     ${links.map(({ link, key, route, near }) => {
@@ -119,7 +121,7 @@ function Drawing({ drawing, team, agents, selected, select }) {
       const pixels = { left: x - width / 2, top: y - height / 2, width, height };
       const style = Object.fromEntries(Object.entries(pixels).map(([name, n]) => [name, `${n}px`]));
       const Shape = { agent: Agent, pool: Pool }[box.kind] ?? Endpoint;
-      return html`<${Shape} key=${box.id} ...${{ box, style, agents, selected, select }} />`;
+      return html`<${Shape} key=${box.id} ...${{ box, style, direction, agents, selected, select }} />`;
     })}
   `;
 }
@@ -132,8 +134,10 @@ function Link({ link, route, near }) {
     link[way] > first[way] &&
     html`<path key=${way + link[way]} class="pulse ${way}" d=${route.path} pathLength="100" />`;
   return html`
-    <g class="link ${near ? "near" : ""} ${total ? "" : "silent"}">
-      <path d=${route.path} stroke-width=${1.25 + Math.min(Math.log10(total + 1) / 2, 2)} />
+    <g class="link ${near ? "near" : ""} ${total || !link.family ? "" : "silent"}">
+      <path d=${route.path} stroke-width=${1.25 + Math.min(Math.log10(total + 1) / 2, 2)}
+        marker-end=${link.sent || !link.family ? "url(#arrow)" : null}
+        marker-start=${link.returned ? "url(#arrow)" : null} />
       ${pulse("sent")}${pulse("returned")}
     </g>
   `;
@@ -158,8 +162,8 @@ function Agent({ box, style, agents, selected, select }) {
   `;
 }
 
-function Pool({ box, style, agents, selected, select }) {
-  const { cell, columns } = gridOf(box);
+function Pool({ box, style, direction, agents, selected, select }) {
+  const { cell, columns } = gridOf(box, direction);
   const members = box.members.slice(0, CELLS_SHOWN).map((id) => agents.get(id));
   const mail = box.members.reduce((sum, id) => sum + agents.get(id).mail, 0);
   const facts = [

@@ -1,17 +1,23 @@
 // The list of agents, children under their parents.
 import { Dot, html, number, short, useEffect, useMemo, useRef, useState } from "./ui.js";
 
-const ROWS_SHOWN = 200;
+const ROWS_SHOWN = 250;
+const SIBLINGS_SHOWN = 25;
+const IN_TROUBLE = ["blocked", "failed"];
 const DEEPEST_INDENT = 5;
 
+// Rows of [agent, depth, whether it is only one more of a crowd of siblings].
 function inFamilyOrder(agents) {
   const children = Map.groupBy(agents, (agent) => agent.parent);
+  const isPlain = (agent) => !children.has(agent.id) && !IN_TROUBLE.includes(agent.tone);
+  const below = (id, depth) =>
+    (children.get(id) ?? []).map((a, place) => [a, depth, place >= SIBLINGS_SHOWN && isPlain(a)]).reverse();
   const rows = [];
-  const pending = (children.get(null) ?? []).map((agent) => [agent, 0]).reverse();
+  const pending = below(null, 0);
   while (pending.length) {
-    const [agent, depth] = pending.pop();
-    rows.push([agent, depth]);
-    for (const child of (children.get(agent.id) ?? []).toReversed()) pending.push([child, depth + 1]);
+    const row = pending.pop();
+    rows.push(row);
+    for (const child of below(row[0].id, row[1] + 1)) pending.push(child);
   }
   return rows;
 }
@@ -24,7 +30,10 @@ export function Roster({ team, selected, select }) {
   const found = family.filter(([a]) =>
     `${a.name} ${a.id} ${a.role} ${a.doing}`.toLowerCase().includes(words),
   );
-  const shown = found.filter(([agent], place) => place < ROWS_SHOWN || agent === selected);
+  const thinning = !words && found.length > ROWS_SHOWN;
+  const shown = found
+    .filter(([agent, , inCrowd]) => !(thinning && inCrowd) || agent === selected)
+    .filter(([agent], place) => place < ROWS_SHOWN || agent === selected);
   const reachable = shown.some(([agent]) => agent === selected) ? selected : null;
 
   useEffect(() => {

@@ -4,7 +4,7 @@ import { Choice, Empty, clock, duration, html, number } from "./ui.js";
 const SPANS = [
   [30, "30 s"],
   [300, "5 min"],
-  [null, "All"],
+  [null, "Longest"],
 ];
 const KINDS = ["model", "tool", "mail", "approval", "error"];
 
@@ -28,7 +28,7 @@ export function Timeline({ timeline: { start, end, lanes }, span, setSpan, selec
             <div class="scroll" tabindex="0">
               ${lanes.map(
                 (lane) => html`
-                  <div class="lane ${lane.name === selected?.name ? "chosen" : ""}" key=${lane.name}>
+                  <div class="lane ${lane.name === selected?.name ? "chosen" : ""}" key=${lane.id + lane.name}>
                     <span title=${lane.name}>${lane.name}</span>
                     <div class="track">${lane.spans.map(mark)}</div>
                   </div>
