@@ -110,6 +110,7 @@ def test_a_killed_job_is_explained_approved_and_resumed_and_its_tool_runs_once(p
 
     assert project.follow(why["resume"]).stdout == "paid\n"
     assert project.ledger.read_text() == "big\n"
+    assert "Its work is done" in project("why").stdout
 
 
 def test_a_call_that_a_crash_cut_off_is_named_and_can_be_resolved_without_running_again(project):

@@ -153,7 +153,7 @@ class SessionViews:
         }
 
     def _graph_of(self, agents: list[AgentInfo]) -> Graph:
-        """A large team's mail is slow to add up, so only a change of the family starts that anew."""
+        """A large team's mail is slow to add up, so only a changed family starts that anew."""
         index = self.index
         channels = sorted(address for address, _ in index.channels.most_common(MOST_CHANNELS))
         family = [

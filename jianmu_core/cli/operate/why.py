@@ -137,7 +137,9 @@ async def why(
     if letters:
         show(f"\n{counted(letters, 'message')} could not be handled.")
         _show_remedies([("see why", target.suggest("dead-letters"))])
-    if not live:
+    if not (live or stored or held or queued or await client.unfinished()):
+        show("\nIts work is done. `jianmu resume` would apply anything that you now send it.")
+    elif not live:
         waiting = f" Queued for then: {kit.one_line(', '.join(queued))}." if queued else ""
         show(f"\nNothing moves until the session continues.{waiting}")
         _show_remedies([("continue it", target.suggest("resume"))])
