@@ -15,6 +15,12 @@ ROOT = Path(__file__).parent
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 STORES = ["sqlite", "memory", "postgres"]
 PLUGIN_KINDS = ["store", "checkpointer", "tools", "context", "role", "sink"]
+KERNEL_AND_KIT = ["jianmu-core", "jianmu-store-memory", "jianmu-store-sqlite", "jianmu-testing"]
+KERNEL_TESTS = [
+    "tests/core",
+    "tests/cli/test_new_plugin.py",
+    "tests/plugins/testing/test_simulate.py",
+]
 KERNEL_TEST_TOOLS = ["hypothesis", "pytest-timeout", "pytest-xdist"]
 
 nox.needs_version = ">=2025.10.14"
@@ -153,16 +159,19 @@ def tests(session: nox.Session, store: str) -> None:
 @nox.parametrize("scope", ["kernel", "all"], ids=["kernel", "all"])
 def lowest(session: nox.Session, scope: str) -> None:
     """The tests with the oldest dependencies that the packages allow."""
-    folders, paths = _distributions(), []
-    if scope == "kernel":
-        # Alone, because a plugin's SDK raises some of the versions that the kernel allows.
-        names = ["jianmu-core", "jianmu-store-memory", "jianmu-store-sqlite", "jianmu-testing"]
-        folders = {name: folders[name] for name in names}
-        paths = ["tests/core", "tests/plugins/testing/test_simulate.py"]
-    editables = [f"--editable={folder}" for folder in folders.values()]
-    session.install("--resolution=lowest-direct", *editables)
-    session.install(*(["--group=test"] if scope == "all" else KERNEL_TEST_TOOLS))
-    _pytest(session, *paths)
+    editables = {name: f"--editable={folder}" for name, folder in _distributions().items()}
+    # The kernel is also tried alone, because plugins' SDKs raise some of its lowest versions.
+    tried = editables if scope == "all" else KERNEL_AND_KIT
+    session.install("--resolution=lowest-direct", *(editables[name] for name in tried))
+    # The test tools must not raise any either.
+    pins = Path(session.create_tmp(), "lowest.txt")
+    freeze = ["uv", "--quiet", "pip", "freeze", "--exclude-editable"]
+    pins.write_text(session.run(*freeze, silent=True, stderr=None))
+    tools = ["--group=test"] if scope == "all" else KERNEL_TEST_TOOLS
+    session.install(f"--constraints={pins}", *tools)
+    # Some of the kernel's tests name stock plugins, which load without their SDKs.
+    session.install("--no-deps", *editables.values())
+    _pytest(session, *([] if scope == "all" else KERNEL_TESTS))
 
 
 @nox.session(python=False)

@@ -18,6 +18,7 @@ API_MODULES = [
     "jianmu_core",
     "jianmu_core.config",
     "jianmu_core.stores",
+    "jianmu_core.providers",
     "jianmu_core.cli.kit",
     "jianmu.swarm",
     "jianmu_react",

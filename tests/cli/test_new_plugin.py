@@ -84,3 +84,9 @@ def test_an_existing_folder_is_left_alone(tmp_path):
     assert done.returncode == 2
     assert "exists already" in done.stderr
     assert (tmp_path / "mine" / "README.md").read_text() == "precious"
+
+
+def test_a_missing_kind_lists_the_kinds(tmp_path):
+    done = jianmu("new-plugin", "mine", cwd=tmp_path)
+    assert done.returncode == 2
+    assert [kind for kind in KINDS if kind not in done.stderr] == []
