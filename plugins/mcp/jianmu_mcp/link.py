@@ -80,7 +80,7 @@ class Link:
         """Why a call failed or the link ended, with what the server last said."""
         late = f"It did not answer within {self._settings.connect_timeout:g} s."
         reason = self._reason or (_described(error) if error else late)
-        return self._settings.redacted("\n  ".join([reason, *self._transport.clues.copy()]))
+        return self._transport.redacted("\n  ".join([reason, *self._transport.clues.copy()]))
 
     def _end(self, reason: str) -> None:
         self._reason = self._reason or reason

@@ -27,6 +27,7 @@ from jianmu_mcp import results
 from jianmu_mcp.errors import MCPConnectionError, MCPToolError
 from jianmu_mcp.link import Link
 from jianmu_mcp.names import IDEMPOTENCY_KEY, tool_name
+from jianmu_mcp.redaction import Redactor
 from jianmu_mcp.settings import ServerSettings, matches
 
 _SETTLING_TIME = 2.0
@@ -39,6 +40,7 @@ class RemoteServer:
 
     def __init__(self, name: str, settings: ServerSettings, base: Path) -> None:
         self._name, self._settings, self._base = name, settings, base
+        self._redacted = Redactor(settings)
         self._link: Link | None = None
         self._listed: dict[str, types.Tool] = {}
         self.tools: list[Tool] = []
@@ -113,7 +115,7 @@ class RemoteServer:
             async with asyncio.timeout(_SETTLING_TIME):
                 await link.ready()
         if result.is_error:
-            raise MCPToolError(self._settings.redacted(results.error_text(result)))
+            raise MCPToolError(self._redacted(results.error_text(result)))
         return results.from_result(result)
 
     async def _connected(self) -> tuple[Link, Client]:
@@ -144,7 +146,7 @@ class RemoteServer:
         reason = str(error) if isinstance(error, MCPError) else describe_error(error)
         if self._settings.url:
             reason = link.explain(error)
-        return MCPToolError(self._settings.redacted(f"{self._name}.{name} failed: {reason}"))
+        return MCPToolError(self._redacted(f"{self._name}.{name} failed: {reason}"))
 
 
 def _sendable(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -28,9 +28,13 @@ _FOREIGN_NAMES = {
     "excludeTools": "exclude",
     "disabledTools": "exclude",
 }
-_FOREIGN_KEYS = ("alwaysAllow", "autoApprove", "description", "name", "trust")
+_FOREIGN_KEYS = ("alwaysAllow", "autoApprove", "description", "enabled", "name", "trust")
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^}]*))?\}")
-_SHORTEST_SECRET = 6
+_ONLY_FOR_COMMANDS = ("args", "env", "inherit_env", "cwd")
+# Editors allow comments and trailing commas. Strings are matched so that they are passed over.
+_STRING = r'("(?:[^"\\]|\\.?)*+"?)'
+_COMMENT = re.compile(_STRING + r"|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
 
 logger = logging.getLogger("jianmu.mcp")
 
@@ -90,8 +94,7 @@ class ServerSettings(Section):
             raise ValueError("The url must start with http:// or https://.")
         if self.type is not None and (self.type == "stdio") != bool(self.command):
             raise ValueError(f"The type {self.type} takes a {'command' if self.url else 'url'}.")
-        unused = ("args", "env", "inherit_env", "cwd") if self.url else ("headers",)
-        for key in unused:
+        for key in _ONLY_FOR_COMMANDS if self.url else ("headers",):
             if getattr(self, key):
                 raise ValueError(
                     f"A server with a {'url' if self.url else 'command'} has no {key}."
@@ -101,19 +104,15 @@ class ServerSettings(Section):
                 raise ValueError(f"The header {name!r} must be one line of ASCII.")
         return self
 
+    @property
+    def uses_sse(self) -> bool:
+        """Other programs' files name the older transport only by the end of its URL."""
+        path = (self.url or "").partition("?")[0].rstrip("/")
+        return self.type == "sse" or (self.type is None and path.endswith("/sse"))
+
     def offers(self, tool_name: str) -> bool:
         """Whether agents get the server's tool of this name."""
         return matches(tool_name, self.tools) and not matches(tool_name, self.exclude)
-
-    def redacted(self, text: str) -> str:
-        """*text* without the values of the server's variables and headers, or its URL's query."""
-        query = (self.url or "").partition("?")[2].split("&")
-        values = [*self.env.values(), *(each.partition("=")[2] for each in query)]
-        values += [each.strip().rpartition(" ")[2] for each in self.headers.values()]
-        for value in sorted(values, key=len, reverse=True):
-            if len(value) >= _SHORTEST_SECRET:
-                text = text.replace(value, "[hidden]")
-        return text
 
 
 class PluginSection(Section):
@@ -142,7 +141,12 @@ def _read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_FILE_SIZE:
             raise ConfigError(f"It is larger than {MAX_FILE_SIZE // 2**20} MB.")
-        return json.loads(path.read_bytes())
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        for extra in (_COMMENT, _TRAILING_COMMA):
+            # Blanks keep the lines and columns that an error gives.
+            text = extra.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
+        return json.loads(text)
     except OSError as error:
         raise ConfigError(f"It cannot be read: {error.strerror}.") from None
     except (UnicodeDecodeError, json.JSONDecodeError, RecursionError) as error:
@@ -160,7 +164,7 @@ def _servers(document: Any, file_base: Path | None) -> dict[str, ServerSettings]
         if not (isinstance(name, str) and name):
             raise ConfigError(f"An MCP server's name must be text, not {name!r}.", path)
         if isinstance(entry, Mapping):
-            if entry.get("disabled") is True:
+            if entry.get("disabled") is True or (key and entry.get("enabled") is False):
                 continue
             entry = _translated(name, entry) if key else entry
         if file_base is not None:
@@ -184,13 +188,17 @@ def _servers_key(document: Any) -> str | None:
 
 
 def _translated(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+    usable = set(ServerSettings.model_fields)
+    if not entry.get("command"):
+        usable.difference_update(_ONLY_FOR_COMMANDS)
     ours = {}
     for key, value in entry.items():
-        if (our_key := _FOREIGN_NAMES.get(key, key)) not in ServerSettings.model_fields:
-            if key not in _FOREIGN_KEYS:
-                logger.warning("Jianmu does not use the setting %r of MCP server %r.", key, name)
-        elif value is not None:
+        if value is None or key in _FOREIGN_KEYS:
+            continue
+        if (our_key := _FOREIGN_NAMES.get(key, key)) in usable:
             ours[our_key] = value
+        else:
+            logger.warning("Jianmu does not use the setting %r of MCP server %r.", key, name)
     return ours
 
 
@@ -206,6 +214,8 @@ def _expanded(value: Any, base: Path) -> Any:
 
     def fill(match: re.Match[str]) -> str:
         name, default = match.groups()
+        if name.startswith("input:"):
+            raise ConfigError(f"Jianmu cannot prompt for {match[0]}. Use ${{env:NAME}} instead.")
         if name not in known and default is None:
             raise ConfigError(f"The environment variable {name} is not set.")
         return known.get(name) or default or ""

@@ -23,6 +23,7 @@ from mcp.client.stdio import StdioServerParameters, get_default_environment, std
 from mcp.client.streamable_http import streamable_http_client
 
 from jianmu_core import MAX_VALUE_SIZE, SetupError
+from jianmu_mcp.redaction import Redactor, redacting_http_logs
 from jianmu_mcp.settings import ServerSettings
 
 _GUARD = str(Path(__file__).with_name("guard.py"))
@@ -38,6 +39,7 @@ class Transport:
 
     def __init__(self, name: str, settings: ServerSettings, base: Path) -> None:
         self._name, self._settings, self._base = name, settings, base
+        self.redacted = Redactor(settings)
         self.clues: collections.deque[str] = collections.deque(maxlen=_CLUES_KEPT)
         """The last lines of the server's stderr, or its last HTTP error."""
 
@@ -92,7 +94,7 @@ class Transport:
     def _read_stderr(self, descriptor: int) -> None:
         with os.fdopen(descriptor, errors="replace") as stderr:
             while line := stderr.readline(_LOG_LINE_LENGTH):
-                if text := self._settings.redacted(line.rstrip()):
+                if text := self.redacted(line.rstrip()):
                     self.clues.append(text[:_CLUE_LENGTH])
                     logger.debug("%s: %s", self._name, text)
 
@@ -107,7 +109,8 @@ class Transport:
             )
 
         async with contextlib.AsyncExitStack() as stack:
-            if self._settings.type == "sse":
+            stack.enter_context(redacting_http_logs(self.redacted))
+            if self._settings.uses_sse:
                 opened = sse_client(
                     url,
                     httpx_client_factory=client,  # type: ignore[arg-type]

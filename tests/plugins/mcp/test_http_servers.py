@@ -141,3 +141,23 @@ async def test_a_refused_connection_is_a_plain_error_that_hides_the_urls_key(kin
         with pytest.raises(SetupError, match=r"'web' could not be opened.*ConnectError") as raised:
             await MCPToolProvider({"web": {"url": url, "type": kind}}).initialize()
     assert "very-secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", ["http", "sse"])
+async def test_a_urls_secrets_reach_neither_errors_nor_the_http_clients_log(kind, caplog):
+    for name in ("httpx2", "mcp"):
+        caplog.set_level("DEBUG", name)
+    async with serving(Response(status_code=401)) as port:
+        url = f"http://me:a-s3cret@127.0.0.1:{port}/s/b-s3cret-0123456789/mcp?key=c-s3cret é"
+        with pytest.raises(SetupError, match="401") as raised:
+            await MCPToolProvider({"web": {"url": url, "type": kind}}).initialize()
+    assert "HTTP Request" in caplog.text
+    assert "s3cret" not in f"{raised.value} {caplog.text}"
+
+
+async def test_another_programs_entry_for_an_sse_url_needs_no_type(caplog):
+    async with serving(make_server([]).sse_app()) as port:
+        entry = {"url": f"http://127.0.0.1:{port}/sse", "env": {"A": "b"}}
+        async with MCPToolProvider({"mcpServers": {"web": entry}}) as provider:
+            assert await use(provider, "web__note", text="hi") == "hi"
+    assert "does not use the setting 'env'" in caplog.text

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jianmu_core import AgentTeam, ConfigError, role
+from jianmu_core import AgentTeam, ConfigError, SetupError, role
 from jianmu_mcp import MCPToolProvider, tool_name
 from tests.support.mcp import STUB, names, tool_named, use
 
@@ -90,7 +90,8 @@ async def test_another_programs_json_file_works_as_it_is(
     ("contents", "text"),
     [
         (None, "cannot be read"),
-        ('{\n"mcpServers": {,}}', "not valid JSON.*line 2"),
+        ('// Mine\n/* a\nb */ {\n"mcpServers": {1}}', "not valid JSON.*line 4"),
+        ('{"servers": {"s": {"command": "${input:key}"}}}', "cannot prompt for"),
         ("[]", "must be a mapping"),
         ('{"mcpServers": {"s": {"command": "${NOT_SET}"}}}', "NOT_SET is not set"),
     ],
@@ -132,3 +133,42 @@ async def test_a_pattern_that_fits_no_tool_is_pointed_out(tmp_path, caplog):
         [warning] = caplog.messages
     assert "needs_approval" in warning
     assert "Did you mean 'learn'" in warning
+
+
+async def test_an_editors_file_may_have_comments_and_trailing_commas(tmp_path):
+    awkward = 'http://a/*b*/ ",] \\'
+    (tmp_path / "mcp.json").write_text(f"""// "Servers"
+    {{"servers": {{
+        /* "old": {{"command": "gone"}}, */
+        "s": {{"command": {json.dumps(STUB)}, "env": {{"A": {json.dumps(awkward)},}}}}, // last
+    }}}} // The end""")
+    async with MCPToolProvider("mcp.json", base_dir=tmp_path) as provider:
+        assert (await use(provider, "s__env"))["value"]["A"] == awkward
+
+
+async def test_a_server_that_another_program_has_switched_off_is_not_started(tmp_path, caplog):
+    servers = {"on": {"command": STUB, "enabled": True}, "off": {"command": STUB, "enabled": False}}
+    async with MCPToolProvider({"mcpServers": servers}, base_dir=tmp_path) as provider:
+        assert {name.partition("__")[0] for name in names(provider)} == {"on"}
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": {"KEY": "first-s3cret\nsecond-s3cret"}},
+        {"inherit_env": ["KEY", "PATH"]},
+        {"args": ["--api-key", "a-s3cret", "--token=b-s3cret", "-e", "DB_PASSWORD=c-s3cret"]},
+        {"args": ["--header", "Authorization: Bearer a-s3cret", "--header", "X-Key:b-s3cret"]},
+        {"args": ["postgres://me:a-s3cret@localhost/db", "http://localhost/?key=b-s3cret"]},
+    ],
+)
+async def test_a_secret_that_a_server_prints_is_hidden_however_it_was_given(
+    settings, monkeypatch, caplog
+):
+    monkeypatch.setenv("KEY", "inherited-s3cret")
+    caplog.set_level("DEBUG", "jianmu.mcp")
+    command = ["sh", "-c", 'echo "$0 got $KEY $*" >&2', "keyboard-server"]
+    with pytest.raises(SetupError, match=r"keyboard-server got.*\[hidden\]") as raised:
+        await MCPToolProvider({"s": {"command": command, **settings}}).initialize()
+    assert "s3cret" not in f"{raised.value} {caplog.text}"
