@@ -20,6 +20,7 @@ MAX_COMMAND_BYTES = 100_000
 """Linux refuses an argument of more than 128 KiB."""
 RUNAWAY_OUTPUT = 16 * 2**20
 _WATCH_INTERVAL = 0.1
+_SHORTEST_SECRET = 6
 
 
 class CommandResult(TypedDict):
@@ -130,7 +131,7 @@ async def run(
         # bubblewrap reports an exit code only for a command that it did start.
         started = b'"exit-code"' in status.read()
 
-    stdout, stderr = running.output[1].text(), running.output[2].text()
+    stdout, stderr = (_without_secrets(each.text(), policy) for each in running.output.values())
     exit_code = transport.get_returncode() or 0
     if not started and exit_code > 0:
         raise NoIsolationError(
@@ -154,6 +155,15 @@ def _check(command: list[str]) -> None:
         raise SandboxError(
             f"A command is 1 to {MAX_COMMAND_BYTES:,} bytes with no NUL. Put more in a file."
         )
+
+
+def _without_secrets(output: str, policy: Policy) -> str:
+    """Output is stored and shown to a model, and a plain `env` or `set -x` prints every value."""
+    values = (os.environ.get(name, "").strip() for name in policy.pass_env)
+    for value in sorted(values, key=len, reverse=True):
+        if len(value) >= _SHORTEST_SECRET:
+            output = output.replace(value, "[hidden]")
+    return output
 
 
 def _memory_file() -> BinaryIO:

@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
 
 from jianmu_sandbox.errors import OutsideSandboxError, SandboxError
 
 WORKSPACE = PurePosixPath("/workspace")
 SKILLS = PurePosixPath("/skills")
 MAX_PATH_LENGTH = 4096
+_MAX_LINKS = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,19 +39,48 @@ def locate(path: str, roots: Mapping[PurePosixPath, Path]) -> Place:
     """Resolve *path* within *roots*, which maps what commands see to real folders."""
     if "\0" in path or len(path) > MAX_PATH_LENGTH:
         raise SandboxError(f"A path has at most {MAX_PATH_LENGTH} characters, and no NUL.")
-    seen = WORKSPACE / path
-    for name, root in roots.items():
-        if not seen.is_relative_to(name):
-            continue
-        relative = seen.relative_to(name)
-        if PurePosixPath(posixpath.normpath(relative)).parts[:1] == ("..",):
-            break
-        real = Path(os.path.realpath(root / relative))
-        if not real.is_relative_to(root):
-            raise OutsideSandboxError(f"{path!r} is a link that leads outside the workspace.")
-        inside = PurePosixPath(real.relative_to(root))
-        return Place(real, inside if name == WORKSPACE else name / inside)
-    raise OutsideSandboxError(f"{path!r} is outside the workspace. Give a path relative to it.")
+    links = 0
+    name, ahead = _split(WORKSPACE / path, {name: name for name in roots})
+    behind: list[str] = []
+    while name is not None and ahead:
+        part = ahead.pop()
+        if part == "..":
+            name, behind = name if behind else None, behind[:-1]
+        elif (target := _link_target(roots[name].joinpath(*behind, part))) is None:
+            behind.append(part)
+        elif (links := links + 1) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, "Too many links")
+        elif target.is_absolute():
+            # A person's link gives the real folder, and a command's gives /workspace.
+            aliases = {real: name for name, real in roots.items()} | {name: name for name in roots}
+            name, rest = _split(target, aliases)
+            ahead, behind = ahead + rest, []
+        else:
+            ahead += reversed(target.parts)
+    root_was_swapped = name is not None and os.path.realpath(roots[name]) != str(roots[name])
+    if root_was_swapped or (name is None and links):
+        raise OutsideSandboxError(f"{path!r} is a link that leads outside the workspace.")
+    if name is None:
+        raise OutsideSandboxError(f"{path!r} is outside the workspace. Give a path relative to it.")
+    inside = PurePosixPath(*behind)
+    return Place(roots[name] / inside, inside if name == WORKSPACE else name / inside)
+
+
+def _split(
+    path: PurePath, names: Mapping[Any, PurePosixPath]
+) -> tuple[PurePosixPath | None, list[str]]:
+    """The name of the first folder that holds *path*, and the parts below it, last first."""
+    for folder, name in names.items():
+        if path.is_relative_to(folder):
+            return name, list(reversed(path.relative_to(folder).parts))
+    return None, []
+
+
+def _link_target(path: Path) -> Path | None:
+    try:
+        return path.readlink()
+    except OSError:
+        return None
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jianmu_sandbox import files
@@ -103,21 +103,11 @@ class Sandbox:
 
     def search(self, expression: str, path: str = ".", pattern: str = "*") -> Iterator[str]:
         """Each line that matches a regular expression, as `path:number: text`."""
-        # Unlike `re`, it can be stopped when an expression backtracks without end.
-        import regex  # type: ignore[import-untyped]
-
-        try:
-            search = regex.compile(expression).search
-        except regex.error as error:
-            raise SandboxError(f"{expression!r} is not a regular expression: {error}.") from None
+        search = _compiled(expression)
         deadline = time.monotonic() + self.policy.timeout
         with explained(path):
             for place, number, line in self._numbered_lines(self._locate(path), pattern):
-                try:
-                    match = search(line, timeout=self._time_left(deadline), concurrent=True)
-                except TimeoutError:
-                    raise self._too_slow() from None
-                if match:
+                if match := self._in_time(search, line, deadline):
                     start = max(0, match.start() - _MATCH_SHOWN // 2)
                     yield f"{_printable(place)}:{number}: {line[start : start + _MATCH_SHOWN]}"
 
@@ -151,11 +141,9 @@ class Sandbox:
 
     def _walk(self, start: Place, pattern: str | None) -> Iterator[tuple[Place, os.stat_result]]:
         deadline = time.monotonic() + self.policy.timeout
-        # `match` compares from the right, so a leading `**/` adds nothing.
-        wanted = (pattern or "*").removeprefix("./").removeprefix("**/") or "*"
+        wanted = _compiled(_glob_expression(pattern or "*"))
         for place, status in files.walk(start, files.MAX_DEPTH if pattern else 1):
-            self._time_left(deadline)
-            if _matches(place.shown, wanted):
+            if self._in_time(wanted, str(place.shown).lstrip("/"), deadline):
                 yield place, status
 
     def _numbered_lines(self, start: Place, pattern: str) -> Iterator[tuple[Place, int, str]]:
@@ -169,13 +157,11 @@ class Sandbox:
                     yield place, number, line.rstrip("\n")
                     number += line.endswith("\n")
 
-    def _time_left(self, deadline: float) -> float:
-        if (left := deadline - time.monotonic()) <= 0:
-            raise self._too_slow()
-        return left
-
-    def _too_slow(self) -> SandboxError:
-        return SandboxError(f"The search took more than {self.policy.timeout:g} s. Narrow it.")
+    def _in_time(self, search: Callable[..., Any], text: str, deadline: float) -> Any:
+        with contextlib.suppress(TimeoutError):
+            if (left := deadline - time.monotonic()) > 0:
+                return search(text, timeout=left, concurrent=True)
+        raise SandboxError(f"The search took more than {self.policy.timeout:g} s. Narrow it.")
 
 
 def _lines(place: Place) -> Iterator[str]:
@@ -187,11 +173,26 @@ def _lines(place: Place) -> Iterator[str]:
                 yield line
 
 
-def _matches(path: PurePosixPath, pattern: str) -> bool:
-    folder, any_depth, rest = pattern.partition("/**/")
-    if not any_depth:
-        return path.match(pattern)
-    return path.match(rest or "*") and any(each.match(folder) for each in path.parents)
+def _compiled(expression: str) -> Callable[..., Any]:
+    # Unlike `re`, it can be stopped when an expression backtracks without end.
+    import regex  # type: ignore[import-untyped]
+
+    try:
+        return regex.compile(expression).search  # type: ignore[no-any-return]
+    except (regex.error, RecursionError) as error:
+        raise SandboxError(f"{expression!r} is not a regular expression: {error}.") from None
+
+
+def _glob_expression(pattern: str) -> str:
+    """An expression for the paths that end in a match of *pattern*."""
+    from wcmatch import glob
+
+    relative = pattern.removeprefix(f"{WORKSPACE}/").removeprefix("./").strip("/")
+    try:
+        flags = glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
+        return "|".join(glob.translate(f"**/{relative}", flags=flags)[0])
+    except Exception as error:  # The error for too many alternatives has no public name.
+        raise SandboxError(f"{pattern!r} is not a usable pattern: {error}.") from None
 
 
 def _printable(place: Place) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from jianmu_sandbox.sandbox import MAX_LINE_LENGTH, Sandbox
 MAX_IMAGE_BYTES = 3 * 2**20
 _IMAGE_STARTS = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
 _TAGS = ("sandbox",)
+_LINE_END = re.compile(rb"(?>\r\n|\r|\n)")
 
 # Calls run in threads, and two edits of one file must not start from the same contents.
 _editing = threading.Lock()
@@ -45,11 +47,13 @@ def read_file(
         number += is_new
         if number < start_line or not is_new:
             continue
-        if kept and (len(line) > room or len(kept) == max_lines):
+        data = line.encode()
+        if kept and (len(data) > room or len(kept) == max_lines):
             return "".join(kept) + f"[The file goes on. Read on with start_line={number}.]"
-        is_cut = len(line) > room or len(line) == MAX_LINE_LENGTH
-        kept.append(f"{line[:room]}[The line is cut here.]\n" if is_cut else line)
-        room -= len(line)
+        if len(data) > room or len(line) == MAX_LINE_LENGTH:
+            line = f"{data[:room].decode(errors='ignore')}[The line is cut here.]\n"
+        kept.append(line)
+        room -= len(data)
     if number and not kept:
         raise SandboxError(f"{path!r} has only {number} lines.")
     return "".join(kept)
@@ -61,7 +65,7 @@ def list_files(ctx: ToolContext, path: str = ".", pattern: str = "") -> str:
 
     Args:
         path: Relative to the workspace.
-        pattern: Such as *.py, to find the names that match at any depth.
+        pattern: Such as *.py or src/**/*.{js,ts}, to find the names that match at any depth.
     """
     sandbox = _sandbox(ctx)
     return _bounded(sandbox.list_files(path, pattern), sandbox.policy.max_output) or "No files."
@@ -105,16 +109,16 @@ def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
     sandbox = _sandbox(ctx)
     with _editing:
         data = sandbox.read_bytes(path)
-        # read_file shows every line end as LF, and the file keeps its own.
-        end = "\r\n" if 0 < data.count(b"\r\n") == data.count(b"\n") else "\n"
-        before, after = (
-            text.replace("\r\n", "\n").replace("\n", end).encode() for text in (old, new)
-        )
-        if not before or (count := data.count(before)) == 0:
+        # read_file shows every line end as LF, and the file keeps its own, even if they are mixed.
+        passage = _LINE_END.pattern.join(map(re.escape, _LINE_END.split(old.encode())))
+        matches = re.finditer(passage, data)
+        if not old or (found := next(matches, None)) is None:
             raise SandboxError(f"{path!r} does not contain that text. Read the file again.")
-        if count > 1:
-            raise SandboxError(f"{path!r} contains that text {count} times. Quote more of it.")
-        sandbox.write(path, data.replace(before, after))
+        if more := sum(1 for _ in matches):
+            raise SandboxError(f"{path!r} contains that text {more + 1} times. Quote more of it.")
+        end = _LINE_END.search(data, found.start()) or _LINE_END.search(data)
+        replacement = _LINE_END.sub(end[0] if end else b"\n", new.encode())
+        sandbox.write(path, data[: found.start()] + replacement + data[found.end() :])
     return f"Edited {path}."
 
 
@@ -159,7 +163,7 @@ def _image(path: str, data: bytes) -> dict[str, str]:
 def _bounded(lines: Iterable[str], room: int) -> str:
     kept = []
     for line in lines:
-        room -= len(line) + 1
+        room -= len(line.encode()) + 1
         if room < 0:
             kept.append("[There is more. Narrow the path or the pattern.]")
             break

@@ -100,6 +100,25 @@ async def test_a_file_saved_on_windows_reads_like_any_other_and_an_edit_keeps_it
     assert (workspace / "a.txt").read_bytes() == b"\xef\xbb\xbf1\r\n2\r\ntwo\r\n"
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(b"a\nb\r\nc\r\nd\n", b"a\n2\r\n3\r\nd\n"), (b"a\rb\rc\rd", b"a\r2\r3\rd")],
+)
+async def test_what_was_read_can_be_edited_whatever_its_line_ends(before, after, team, workspace):
+    call = functools.partial(use, team, spawn(team, "my work"))
+    (workspace / "a.txt").write_bytes(before)
+    assert "b\nc" in await call("read_file", path="a.txt")
+    await call("edit_file", path="a.txt", old="b\nc", new="2\n3")
+    assert (workspace / "a.txt").read_bytes() == after
+
+
+async def test_max_output_counts_bytes_in_any_script(team, workspace):
+    call = functools.partial(use, team, spawn(team, {"workspace": "my work", "max_output": 20}))
+    (workspace / "a").write_text("木" * 10, encoding="utf-8")
+    assert await call("read_file", path="a") == "木" * 6 + "[The line is cut here.]\n"
+    assert "木" not in await call("search_files", expression="木")
+
+
 async def test_each_session_has_its_own_default_workspace_whatever_its_name(tmp_path):
     folders = set()
     names = ["a", "A", "a/b", "a_b", "..", "../..", "会话"]
@@ -198,8 +217,8 @@ async def test_a_passed_variables_value_is_never_stored(team, monkeypatch):
     program("bwrap")
     monkeypatch.setenv("API_KEY", "hunter2")
     agent_id = spawn(team, {"pass_env": ["API_KEY"]})
-    result = await use(team, agent_id, "run_command", command="echo ${#API_KEY}")
-    assert result["stdout"] == "7\n"
+    result = await use(team, agent_id, "run_command", command="echo ${#API_KEY} $API_KEY; env >&2")
+    assert result["stdout"] == "7 [hidden]\n"
     assert "hunter2" not in str(await team.save_snapshot())
 
 

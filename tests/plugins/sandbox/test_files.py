@@ -191,3 +191,42 @@ def test_a_skill_in_the_workspace_cannot_be_turned_into_a_way_out(sandbox, works
     seen = sandbox.mount_skill("pdf", workspace / "skill")
     with pytest.raises(OutsideSandboxError):
         sandbox.read_text(f"{seen}/secret.txt")
+
+
+def test_a_link_that_names_its_target_as_commands_see_it_works_and_is_no_way_out(
+    sandbox, workspace
+):
+    sandbox.write("data/a.txt", "inside")
+    targets = {"in": "/workspace/data", "out": "/workspace/../secret.txt", "on": "/workspace/up"}
+    for name, target in {**targets, "up": "..", "loop": "/workspace/loop"}.items():
+        (workspace / name).symlink_to(target)
+    assert sandbox.read_text("in/a.txt") == "inside"
+    for path in ("out", "on/secret.txt"):
+        with pytest.raises(OutsideSandboxError):
+            sandbox.read_text(path)
+    with pytest.raises(SandboxError, match="Too many links"):
+        sandbox.read_text("loop")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*.{py,md}", [".a.md", "src/a/b/c.py"]),
+        ("src/**", ["src/a/", "src/a/b/", "src/a/b/c.py"]),
+        ("src/**/b/**/*.py", ["src/a/b/c.py"]),
+        ("/workspace/src/**/*.py", ["src/a/b/c.py"]),
+        ("b/*.py", ["src/a/b/c.py"]),
+        (".", []),
+    ],
+)
+def test_patterns_match_as_they_do_in_a_shell(pattern, expected, sandbox):
+    for name in (".a.md", "src/a/b/c.py", "x.txt"):
+        sandbox.write(name, "")
+    assert list(sandbox.list_files(".", pattern)) == expected
+
+
+def test_a_pattern_or_an_expression_that_is_too_large_is_refused(sandbox):
+    with pytest.raises(SandboxError, match="not a usable pattern"):
+        list(sandbox.list_files(".", "{a,b}" * 40))
+    with pytest.raises(SandboxError, match="not a regular expression"):
+        list(sandbox.search("(" * 2000 + ")" * 2000))
