@@ -95,12 +95,10 @@ def _exporter(signal: str, settings: Settings) -> Any:
     endpoint = settings.endpoint
     if endpoint and protocol != "grpc":
         endpoint += f"/v1/{signal}"
-    # gRPC refuses a header whose name has capitals.
-    headers = {name.lower(): value for name, value in settings.headers.items()}
     module_name, class_name = _CLASSES[signal]
     package = f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}"
     exporter_class = getattr(importlib.import_module(f"{package}.{module_name}"), class_name)
-    return exporter_class(endpoint=endpoint, headers=headers or None)
+    return exporter_class(endpoint=endpoint, headers=settings.headers or None)
 
 
 class _Flusher:

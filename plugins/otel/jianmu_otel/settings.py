@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -33,9 +34,22 @@ class Settings(Section):
         if url is None:
             return None
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        # Reading `port` refuses one that is not a number. A query would swallow the signal's path.
+        is_base = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment)
+        if parts.scheme not in ("http", "https") or not is_base:
             raise ValueError("The endpoint is a base URL, such as http://localhost:4318.")
         return url.rstrip("/").removesuffix("/v1/traces")
+
+    @pydantic.field_validator("headers")
+    @classmethod
+    def _sendable(cls, headers: dict[str, str]) -> dict[str, str]:
+        """An exporter would lose every span to a bad header, and log its value."""
+        # A token from a file often ends in a newline, and gRPC refuses a name with capitals.
+        tidied = {name.lower(): value.strip() for name, value in headers.items()}
+        for name, value in tidied.items():
+            if not re.fullmatch(r"[\w.-]+:[ -~]*", f"{name}:{value}", re.ASCII):
+                raise ValueError(f"The header {name!r} must be one line of ASCII.")
+        return tidied
 
     @property
     def describes_an_exporter(self) -> bool:

@@ -42,7 +42,7 @@ def test_a_project_exports_its_whole_trace_and_metrics_before_it_exits(tmp_path,
     service_name: library
     headers: {{X-Key: "${{KEY}}"}}
 """
-        run_project(tmp_path, section, KEY="k1", OTEL_BSP_SCHEDULE_DELAY="600000")
+        run_project(tmp_path, section, KEY="k1\n", OTEL_BSP_SCHEDULE_DELAY="600000")
     assert outline(collector.spans) == traced_job.OUTLINE
     assert {span.service for span in collector.spans} == {"library"}
     assert {headers["x-key"] for headers in collector.headers} == {"k1"}
@@ -153,6 +153,9 @@ for _ in range(2):
     [
         ("endpont: http://localhost:4318", "Did you mean 'endpoint'"),
         ("endpoint: localhost:4318", "base URL"),
+        ("endpoint: http://localhost:4318?key=1", "base URL"),
+        ("endpoint: http://localhost:port", "Port"),
+        ('headers: {key: "a\\nb"}', "one line of ASCII"),
         ("protocol: udp", "grpc"),
     ],
 )
