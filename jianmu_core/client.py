@@ -68,6 +68,7 @@ class Client:
 
     def __init__(self, store: str | MessageStore, session_id: str = "default") -> None:
         self.session_id = check_name("session id", session_id)
+        self._receiving: list[asyncio.Future[str]] = []
         self._owns_store = isinstance(store, str)
         self.store = open_store(store) if isinstance(store, str) else store
 
@@ -230,9 +231,9 @@ class Client:
         """Begin a job, or attach to *agent_id*, and wait for all the work that it causes."""
         agent_id = agent_id or new_id()
         command_id = await self._enqueue("run", role=role, task=task, agent_id=agent_id, **options)
-        await self._result(command_id, wait_for_owner=True)
-        state = StateManager(initial=await self.state(agent_id))
-        return RunResult(agent_id, state, await self.usage(agent_id))
+        last_words = await self._result(command_id, wait_for_owner=True)
+        state, usage = last_words or (await self.state(agent_id), await self.usage(agent_id))
+        return RunResult(agent_id, StateManager(initial=state), usage)
 
     async def send(
         self,
@@ -317,10 +318,18 @@ class Client:
     async def receive(self, timeout: float | None = None) -> Message:
         """Take the next message that an agent sent to `"user"`. It needs an owner."""
         async for waited in _polls():
-            waiting = await self._read(lambda view: view.records.scan("data/user/mail/", limit=1))
-            if waiting and await self.is_owned():
-                command_id = await self._enqueue("receive")
-                if (message := await self._result(command_id, wait_for_owner=True)) is not None:
+            ready = await self._read(SessionView.has_mail_for_user) and await self.is_owned()
+            if ready and not self._receiving:
+                self._receiving.append(asyncio.ensure_future(self._enqueue("receive")))
+            if self._receiving:
+                # A caller who is cancelled leaves its command, and so its message, to the next.
+                queued = self._receiving.pop()
+                try:
+                    message = await self._result(await asyncio.shield(queued), wait_for_owner=True)
+                except asyncio.CancelledError:
+                    self._receiving.append(queued)
+                    raise
+                if message is not None:
                     return message  # type: ignore[no-any-return]
             if timeout is not None and waited >= timeout:
                 break

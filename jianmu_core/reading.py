@@ -140,6 +140,10 @@ class SessionView:
         """Who waits at which node for what."""
         return Explanation.of(self._json(layout.AGENTS), self.approvals(), owned)
 
+    def has_mail_for_user(self) -> bool:
+        """Whether a message waits for `receive`."""
+        return bool(self.records.scan(layout.data_prefix(USER) + "mail/", limit=1))
+
     def unfinished(self) -> list[str]:
         """The agents that `run` started, and whose work goes on."""
         return list(read_rows(self.records.scan("job/")))

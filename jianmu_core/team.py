@@ -16,7 +16,7 @@ from jianmu_core.contracts.messages import USER, Message
 from jianmu_core.contracts.models import ModelClient, Usage
 from jianmu_core.contracts.profiles import AgentRole
 from jianmu_core.contracts.tools import ToolProvider
-from jianmu_core.runtime import jobs
+from jianmu_core.runtime import jobs, stepping
 from jianmu_core.runtime.events import reply_event
 from jianmu_core.runtime.front import AgentRuntime, node_frame
 from jianmu_core.runtime.jobs import RunResult
@@ -178,14 +178,12 @@ class AgentTeam:
         """Return True once nothing is runnable, in flight or on a timer, or raise on time-out."""
         session = await self._session("wait_idle")
         await session.journal.flush()
-        if timeout is None and session.scheduler.due_by_hand:
-            raise StalledError("Agents in manual mode have work. Step them with run_until_idle.")
-        idle = session.new_waiter()
-        session.watch.idle_waiters.append(idle)
-        session.watch.look_again()
         try:
             async with asyncio.timeout(timeout):
-                await idle
+                if not await stepping.until_rest(session, or_due=timeout is None):
+                    raise StalledError(
+                        "Agents in manual mode have work. Step them with run_until_idle."
+                    )
         except TimeoutError:
             if session.scheduler.is_idle():
                 return True

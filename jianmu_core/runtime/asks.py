@@ -113,7 +113,7 @@ class Asks:
             except asyncio.CancelledError as cancellation:
                 if not frame.over and call.state == STARTED:
                     self.give_up(call.token, timed_out(call.target))
-                    call.error = cancellation
+                    call.error, call.raised_at = cancellation, frame.count
                 raise
             finally:
                 if timer is not None:
@@ -128,7 +128,7 @@ class Asks:
         """Wait for the call's reply, or raise its error."""
         await self.wait(frame, call)
         if call.state == FAILED:
-            raise call.recorded_error()
+            raise call.recorded_error(frame)
         return copy_value(call.value)  # type: ignore[no-any-return]
 
     def give_up(self, seq: int, failure: Failure) -> None:
@@ -262,12 +262,15 @@ class Asks:
         if not (ask.waiters or kept) and type(outcome) is Message:
             # Its caller was told of a stall or a hold, which has since been cleared.
             session.inbox.deliver(None, outcome)
-        self._journal.after_commit(_hand_over, (ask, outcome))
+        self._journal.after_commit(self._hand_over, (ask, outcome, bool(ask.waiters)))
         return True
 
-
-def _hand_over(settled: tuple[OutsideAsk, Outcome]) -> None:
-    ask, outcome = settled
-    for future, _ in ask.waiters:
-        if not future.done():
-            future.set_result(outcome)
+    def _hand_over(self, settled: tuple[OutsideAsk, Outcome, bool]) -> None:
+        ask, outcome, was_awaited = settled
+        unclaimed = was_awaited and not ask.kept and type(outcome) is Message
+        for future, _ in ask.waiters:
+            if not future.done():
+                future.set_result(outcome)
+                unclaimed = False
+        if unclaimed and isinstance(outcome, Message):
+            self._session.dead_letters.record(USER, outcome, "its asker gave up")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self
 
 from jianmu_core.contracts.errors import ClosedError, ConfigError, FormatError, UnknownNameError
@@ -31,6 +31,7 @@ class RuntimeBase:
         self.event_bus = InMemoryEventBus(session_id=self.session_id)
         self._open_session: Session | None = None
         self._initialized = False
+        self._transition: asyncio.Future[None] | None = None
         self._extensions = Extensions(self, self.options)
         self._roles = Roles(self.options.roles, self._extensions.plugins.collect("jianmu_roles"))
         self._extensions.collect()
@@ -79,40 +80,58 @@ class RuntimeBase:
             raise
         return session
 
+    @contextlib.asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        """One opening or closing at a time. An `asyncio.Lock` would be tied to one event loop."""
+        while self._transition is not None:
+            await asyncio.shield(self._transition)
+        transition = self._transition = asyncio.get_running_loop().create_future()
+        try:
+            yield
+        finally:
+            self._transition = None
+            transition.set_result(None)
+
     async def initialize_async(self) -> None:
         """Open the session, resuming it if it exists, and start the tool providers."""
-        if self._initialized:
-            return
-        self._initialized = True
-        if self._open_session is not None and self._open_session.stopped is not None:
-            self._open_session = None
+        async with self._alone():
+            if self._initialized:
+                return
+            if self._open_session is not None and self._open_session.stopped is not None:
+                self._open_session = None
+            try:
+                await self._open()
+            except BaseException:
+                await self._close()
+                raise
+            self._initialized = True
+
+    async def _open(self) -> None:
         owned = None
+        if self._open_session is None:
+            own, name = self.store.own, self.session_id
+            owned = await asyncio.to_thread(own, name) if self.store.remote else own(name)
         try:
-            if self._open_session is None:
-                store = self.store
-                own = store.own
-                owned = (
-                    await asyncio.to_thread(own, self.session_id)
-                    if store.remote
-                    else own(self.session_id)
-                )
             await self._extensions.start()
-            if owned is not None:
-                self._adopt(owned)
-            self._session().commands.poll()
         except BaseException:
             if owned is not None:
                 owned.release()
-            await self.close_async()
             raise
+        if owned is not None:
+            self._adopt(owned)
+        self._session().commands.poll()
 
     async def close_async(self) -> None:
         """Let effects in flight end, commit, and give the session up. Its work can be resumed."""
-        self._initialized = False
+        async with self._alone():
+            await self._close()
+
+    async def _close(self) -> None:
         try:
             if self._open_session is not None:
                 await self._open_session.close(f"Session {self.session_id!r} is closed.")
         finally:
+            self._initialized = False
             await self._extensions.close()
             if self._owns_store and self._store is not None:
                 store, self._store = self._store, None

@@ -18,6 +18,7 @@ from jianmu_core.contracts.errors import unknown_name
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.messages import USER
 from jianmu_core.contracts.stores import COMMAND_PREFIX
+from jianmu_core.contracts.values import state_value
 from jianmu_core.runtime import jobs
 
 if TYPE_CHECKING:
@@ -150,8 +151,11 @@ async def _ask(session: Session, content: Any, to_agent_id: str, dedupe_key: str
     return await session.outside.ask(content, to_agent_id, None, dedupe_key)
 
 
-async def _run(session: Session, **options: Any) -> None:
-    await jobs.wait(session, jobs.start(session, **options))
+async def _run(session: Session, **options: Any) -> Any:
+    result = await jobs.wait(session, jobs.start(session, **options))
+    # The client reads the agent's own records, unless it has killed itself.
+    is_gone = session.directory.find(result.agent_id) is None
+    return state_value([result.state, result.usage], "The job's result") if is_gone else None
 
 
 _WAITING: dict[str, Callable[..., Awaitable[Any]]] = {"send": _send, "ask": _ask, "run": _run}

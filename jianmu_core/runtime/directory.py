@@ -16,6 +16,7 @@ from jianmu_core.runtime import layout, saving
 from jianmu_core.runtime.host import NO_NAMES, Host
 from jianmu_core.runtime.timers import Timer
 from jianmu_core.tree.context import RunContext
+from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.runner import ReactiveRunner
 from jianmu_core.tree.state import StateManager
 from jianmu_core.tree.waiting import WaitForever
@@ -117,6 +118,8 @@ class Directory:
         """Give *host* a new tree from *role*. If that raises, the host is as it was."""
         session, profile = self._session, host.profile
         self.building[host.id] = profile
+        # The calls that it makes are not those of the node that spawns or loads the agent.
+        token = CURRENT.set(None)
         try:
             root = role.build_tree(profile)
             if Behaviour not in type(root).__mro__:
@@ -128,6 +131,7 @@ class Directory:
             context = session.extensions.context_for(profile, stored and Constraints.of(stored))
         finally:
             del self.building[host.id]
+            CURRENT.reset(token)
         if (schema := getattr(role, "state_schema", None)) is not None:
             host.state.use_schema(schema)
         self._install(host, session.options.runner_factory(root, host.state, context))
@@ -178,9 +182,11 @@ class Directory:
         session.calls.adopt(host)
         if host.owed and host.runner.conversational:
             session.asks.answering[host] = None
-        if (timer := host.retry_at or record.get("timer")) is not None:
+        if (timer := host.retry_at or record.get("timer")) is not None and not host.paused:
             session.scheduler.set_timer(host, timer)
         host.gated = bool(host.paused or host.ended or host.retry_at)
+        for owner_id in record.get("crowded", ()):
+            session.room.wait_again(host, owner_id)
         if problem is not None and host.takes_mail:
             session.supervisor.hold(host, Failure("SetupError", problem))
         elif host.takes_mail and host.running and host.paused:

@@ -214,6 +214,7 @@ class Effects:
                 if call.state == STARTED or (call.state == WAITING and not frame.over):
                     text = f"{call.target} was cancelled, and may have run in part"
                     self._record(frame, call, FAILED, Failure("TimeoutError", text), cancellation)
+                    call.raised_at = frame.count
                 raise
             except Exception as error:
                 if call.state != STARTED:
@@ -230,7 +231,7 @@ class Effects:
             if call.kind != "model" and not self._journal.commit_now():
                 await self._journal.flush()
         if call.state == FAILED:
-            raise call.recorded_error()
+            raise call.recorded_error(frame)
         return call.value if call.kind == "model" else copy_value(call.value)
 
     def _record(

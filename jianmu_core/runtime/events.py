@@ -18,6 +18,7 @@ from jianmu_core.contracts.events import EVENT_TYPES, AgentEvent
 from jianmu_core.contracts.ids import new_id
 from jianmu_core.contracts.messages import NO_FIELDS, USER, Message
 from jianmu_core.contracts.values import copy_value
+from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.nodes import Status
 
 EVENT_BUFFER = 10_000
@@ -101,11 +102,14 @@ class Broadcaster(Generic[E]):
 
     def broadcast(self, event: E) -> None:
         """Pass *event* to each subscriber."""
+        # A node's own call may be what commits, yet a subscriber's calls are not that node's.
+        token = CURRENT.set(None)
         for callback in self.subscribers:
             try:
                 callback(event)
             except Exception:
                 logger.exception("The event subscriber %r failed.", callback)
+        CURRENT.reset(token)
 
 
 class InMemoryEventBus(Broadcaster[AgentEvent]):

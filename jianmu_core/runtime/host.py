@@ -12,6 +12,7 @@ from jianmu_core.contracts.messages import Message
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus
 from jianmu_core.runtime.mailbox import Mailbox
+from jianmu_core.runtime.timers import Timer
 from jianmu_core.tree.agent import Calls, Match
 from jianmu_core.tree.calls import CallRecord
 from jianmu_core.tree.frame import TaskFrame
@@ -41,6 +42,7 @@ class Host:
 
     __slots__ = (
         "__weakref__",
+        "anonymous",
         "ask_seq",
         "asking",
         "attached_to",
@@ -111,9 +113,9 @@ class Host:
 
         # Its life.
         self.auto_mode = session.options.auto_start
-        self.started_by_hand = self.paused = False
+        self.anonymous = self.started_by_hand = self.paused = False
         self.retiring = False
-        """A worker of a finished `ctx.map`, which is killed when its run ends."""
+        """It is to be killed when its run ends, as the worker of a finished `ctx.map` is."""
         self.ended: AgentStatus | None = None
         """HELD, FINISHED, FAILED or STOPPED."""
         self.error: Failure | None = None
@@ -180,6 +182,16 @@ class Host:
     def takes_mail(self) -> bool:
         """Whether it will ever run again by itself."""
         return self.ended is None or self.ended is AgentStatus.HELD
+
+    @property
+    def serves_its_request(self) -> bool:
+        """Whether its work is still for `request_id`. A service's idle loop is for nobody."""
+        return bool(self.runner.hands) or (self.attached_to is not None and self.took <= 0)
+
+    def timer_for(self, at: float) -> Timer:
+        """A timer that says on whose behalf it waits, for when the agent is not in memory."""
+        cause = (self.request_id, self.ask_seq) if self.serves_its_request else (None, 0)
+        return Timer(self.id, at, *cause, self.attached_to)
 
     def in_hand(self) -> list[Message]:
         """The messages that its run has taken."""
@@ -265,7 +277,11 @@ class Host:
             session.room.check(mailbox, self.id)
         return message
 
-    def release(self, messages: list[Message]) -> None:
+    def release(self, messages: list[Message], why_unread: str | None) -> None:
+        if why_unread is not None:
+            for message in messages:
+                self.session.dead_letters.bury(self, message, why_unread)
+            return
         # In a run that loops over its mail for ever, a handled message is the sign of health.
         self.restarts = 0
         for message in messages:
@@ -294,6 +310,9 @@ class Host:
         )
         if self.owed and to_agent_id and message.sender_id == self.id:
             message.reply_to = self.session.asks.owed_to(self, to_agent_id)
+            for holder, hand in self.runner.hands if self.runner.unread else ():
+                if any(each.seq == message.reply_to for each in hand):
+                    self.runner.unread.pop(holder, None)  # type: ignore[arg-type]
         router.post(self, message)
         return message.seq
 

@@ -54,7 +54,11 @@ async def wait(session: Session, job: Job) -> RunResult:
     future = session.new_waiter()
     job.waiters.append(future)
     with contextlib.nullcontext() if session.options.auto_start else session.scheduler.driving():
-        failure = await future
+        try:
+            failure = await future
+        finally:
+            if future.cancelled() and future in job.waiters:
+                job.waiters.remove(future)
     if failure is not None:
         raise failure.error()
     host = job.host

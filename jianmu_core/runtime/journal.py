@@ -211,14 +211,14 @@ class Journal:
         self.in_flight = None
         if self._failing_since is not None:
             self._failing_since, self._retry_delay = None, _FIRST_RETRY
+        if woken:
+            session.scheduler.schedule_all(woken)
         if self._unconfirmed is None:
             self.log.waiting.extend(notes)
             self._undrained_notes = []
         else:
             self._unconfirmed = None
             session.directory.unload_idle()
-        if woken:
-            session.scheduler.schedule_all(woken)
         if notes:
             session.bus.emit_notes(notes)
         for callback, argument in callbacks:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import ConfigError, SetupError, unknown_name
@@ -19,6 +22,7 @@ from jianmu_core.contracts.profiles import (
 from jianmu_core.contracts.values import json_value
 from jianmu_core.runtime.host import Host
 from jianmu_core.runtime.options import check_name
+from jianmu_core.tree.frame import CURRENT, TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
@@ -33,6 +37,7 @@ class Lifecycle:
         self._session = session
         self._journal = session.journal
         self._directory = session.directory
+        self._finished: deque[str] = deque()
         self._screens = session.extensions.overriding("on_spawn")
 
     def spawn(
@@ -75,6 +80,7 @@ class Lifecycle:
         memberships = _memberships(groups, topics) if groups or topics else ()
 
         host = Host(session, profile, journal.next_number())
+        host.anonymous = agent_id is None
         host.state = directory.new_state(profile)
         directory.build(host, role)
         if state:
@@ -113,6 +119,7 @@ class Lifecycle:
         host = self._directory.get(agent_id)
         if not host.paused:
             host.paused = True
+            self._session.scheduler.clear_timer(host)
             self._journal.emit("agent_paused", host)
             host.refresh_gate()
 
@@ -123,6 +130,8 @@ class Lifecycle:
             self.unhold(host)
         if host.paused:
             host.paused = False
+            if host.retry_at is not None:
+                self._session.scheduler.set_timer(host, host.retry_at)
             self._journal.emit("agent_resumed", host)
             host.refresh_gate()
             self._wake(host, start=False)
@@ -162,6 +171,8 @@ class Lifecycle:
         if host.frozen is not None:
             self._discard_position(host)
         self._session.supervisor.start_over(host)
+        if host.ended is AgentStatus.STOPPED:
+            return
         host.outcome = None
         self._journal.emit("agent_preempted", host)
         self._session.supervisor.release(host)
@@ -174,7 +185,7 @@ class Lifecycle:
         self._directory.build(host, role)
         old.reset()
         host.runner.dropped_records = old.dropped_records
-        for _, seqs in (host.frozen or {}).get("hands", ()):
+        for _, seqs, _ in (host.frozen or {}).get("hands", ()):
             for seq in seqs:
                 host.mailbox.count_failure(seq, 0)
                 host.mailbox.wake_seq = max(host.mailbox.wake_seq, seq)
@@ -206,19 +217,34 @@ class Lifecycle:
 
     def kill(self, agent_id: str) -> None:
         """Remove an agent and its attached descendants. Their mail becomes dead letters."""
-        if self._directory.find(agent_id) is None:
+        if (host := self._directory.find(agent_id)) is None:
             self._directory.check_known(agent_id)
             return
         ids = self.family(agent_id)
         if self._deferred(ids, self.kill):
             return
+        frame = CURRENT.get()
+        if type(frame) is TaskFrame and frame.runner.agent is host and not frame.over:
+            # Its step lasts until it next waits. The mark is for a crash before then.
+            host.retiring = host.watched = True
+            asyncio.get_running_loop().call_soon(self._end_own_life, host, frame, context=Context())
+            return
         found = map(self._directory.get, ids)
-        hosts = [host for host in found if host.ended is not AgentStatus.STOPPED]
+        hosts = [each for each in found if each.ended is not AgentStatus.STOPPED]
         # Marked first, so that none of them is told of another's dead letters.
         for host in hosts:
             host.ended = AgentStatus.STOPPED
         for host in reversed(hosts):
             self._remove(host)
+
+    def _end_own_life(self, host: Host, frame: TaskFrame) -> None:
+        session = self._session
+        if session.stopped is None:
+            with session.guarded():
+                if frame.done and host.ended is None:
+                    session.scheduler.step(host)
+                if host.ended is not AgentStatus.STOPPED:
+                    self.kill(host.id)
 
     def _remove(self, host: Host) -> None:
         session, journal = self._session, self._journal
@@ -244,6 +270,21 @@ class Lifecycle:
             return False
         self._session.runs.after_tick.append(functools.partial(self._if_alive, action, ids[0]))
         return True
+
+    def note_finished(self, host: Host) -> None:
+        """Bound the finished agents that nobody named, where no store takes them off our hands."""
+        if not host.anonymous:
+            return
+        self._finished.append(host.id)
+        limit = self._session.options.resident_limit
+        if len(self._finished) > limit:
+            oldest = self._directory.loaded.get(self._finished.popleft())
+            if oldest is None or oldest.is_stored or oldest.watched or oldest is host:
+                return
+            if oldest.ended is AgentStatus.FINISHED and len(self.family(oldest.id, 1)) == 1:
+                self.kill(oldest.id)
+                what = {"dropped": "finished", "id": oldest.id, "limit": limit}
+                self._journal.emit("message_store_compacted", None, what)
 
     def kill_after_tick(self, agent_id: str) -> None:
         """Kill an agent as the last act of the step in hand."""

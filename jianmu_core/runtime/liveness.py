@@ -18,7 +18,11 @@ if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
 
 Work = tuple[str, Hashable]
-"""`("request", id)`, `("ask", seq)` or `("family", agent_id)`."""
+"""`("request", id)`, `("ask", seq)` or `("family", agent_id)`.
+
+`("detached", id)` is the work of a detached agent for the request that spawned it, which no caller
+waits for.
+"""
 
 _MOVES_ALWAYS_KEPT = 1000
 
@@ -103,7 +107,10 @@ class Liveness:
         """What one agent keeps alive while it has work."""
         work = set(self._families(host.id, host.attached_to))
         if host.running or host.start_due:
-            work.update((("request", host.request_id), ("ask", host.ask_seq)))
+            if host.serves_its_request:
+                work.update((("request", host.request_id), ("ask", host.ask_seq)))
+            elif host.took <= 0:
+                work.add(("detached", host.request_id))
         for message in chain(host.in_hand(), host.mailbox.queue):
             work.update((("request", message.request_id), ("ask", message.ask_seq)))
         return work
@@ -120,5 +127,9 @@ class Liveness:
         mail: Counter[str] = Counter()
         for host in self._ready_hosts().union(self._session.scheduler.engaged):
             mail[host.profile.role] += len(host.mailbox.queue)
-        requests = {name for kind, name in chain(live.ready, live.waiting) if kind == "request"}
+        requests = {
+            name
+            for kind, name in chain(live.ready, live.waiting)
+            if kind in ("request", "detached")
+        }
         return Activity(requests, mail)  # type: ignore[arg-type]

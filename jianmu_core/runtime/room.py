@@ -35,6 +35,12 @@ class Room:
         _waiters_of(mailbox).append(sender)
         sender.refresh_gate()
 
+    def wait_again(self, sender: Host, owner_id: str) -> None:
+        """Go on waiting after a restart, if the mailbox is still full."""
+        owner = self._session.inbox if owner_id == USER else self._session.directory.find(owner_id)
+        if owner is not None and len(owner.mailbox.queue) >= self._limit:
+            self.overfilled(sender, owner_id, owner.mailbox)
+
     def check(self, mailbox: Mailbox, owner_id: str) -> None:
         """Release as many of those who wait for this mailbox as it has room for, oldest first."""
         waiters = mailbox.room_waiters

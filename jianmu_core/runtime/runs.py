@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
     from jianmu_core.runtime.session import Session
 
+_PROMPT_REPEATS = 100
+
 
 class Runs:
     """The one place where trees are ticked. Every message passes through `_advance`."""
@@ -81,6 +83,7 @@ class Runs:
 
         journal.hosts[host] = None
         journal.pending = True
+        took = host.took
         try:
             status = runner.tick(self._scheduler.frame)
         except Exception as error:
@@ -89,7 +92,7 @@ class Runs:
         else:
             note = ("agent_step_completed", host.id, now, host.request_id, host.run, status)
             journal.notes.append(note)
-            again = self._park(host) if status is RUNNING else self._end(host, status)
+            again = self._park(host, took) if status is RUNNING else self._end(host, status)
         while self.after_tick:
             self.after_tick.pop(0)()
         return again
@@ -100,7 +103,7 @@ class Runs:
         self._scheduler.clear_timer(host)
         if runner.state_changed and runner.waits_for_mail:
             runner.recheck_mail()
-        runner.progressed = runner.state_changed = False
+        runner.progressed = runner.state_changed = runner.task_ended = False
         runner.failed_node = None
         if host.hungry and has_mail:
             runner.release_all()
@@ -109,19 +112,27 @@ class Runs:
                 runner.progressed = True
         host.hungry = False
 
-    def _park(self, host: Host) -> bool:
+    def _park(self, host: Host, took: int) -> bool:
         runner, scheduler = host.runner, self._scheduler
         again, poll, deadline = next_tick(runner.root, runner.progressed)
         host.hungry = not (runner.waits_for_mail or runner.tasks)
         if runner.tasks or host in scheduler.engaged:
             scheduler.set_engaged(host, bool(runner.tasks))
-        # A guard or another branch may be waiting for the state that this tick wrote.
-        again = again or (runner.state_changed and runner.looks_back and not poll)
+        if (look_back := runner.look_back) is not None:
+            # Nodes that keep changing each other's input are polled, so as not to spin.
+            again = again or (look_back.stale and look_back.repeats < _PROMPT_REPEATS)
+            poll = poll or look_back.stale
+            # A branch that has handled one message is ready for the next.
+            again = again or (self._has_mail(host) and (host.took != took or runner.task_ended))
         if again or (host.hungry and self._has_mail(host)):
             return True
         host.parked_at = self._journal.visible_seq
         if poll:
-            delay = FIRST_POLL if runner.progressed else host.poll_delay * 2 or FIRST_POLL
+            delay = (
+                FIRST_POLL
+                if host.took != took or runner.task_ended
+                else host.poll_delay * 2 or FIRST_POLL
+            )
             host.poll_delay = min(delay, SLOWEST_POLL)
             deadline = min(deadline or float("inf"), time.time() + host.poll_delay)
         else:

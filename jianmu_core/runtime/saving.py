@@ -10,6 +10,7 @@ from typing import Any
 
 from jianmu_core.contracts.codec import dumps, key_part, loads, usage_to_json
 from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.messages import Message
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, AgentStatus, BudgetSpec
 from jianmu_core.contracts.stores import Batch, Record
@@ -18,6 +19,7 @@ from jianmu_core.runtime.host import Host, OwedReply
 from jianmu_core.tree import position
 from jianmu_core.tree.calls import NEW, OUTSIDE_EFFECTS, STARTED, WAITING, Call, CallRecord
 from jianmu_core.tree.nodes import Status
+from jianmu_core.tree.waiting import WaitMessage
 from jianmu_core.tree.wakeups import waiting_leaves
 
 _PLAIN_FIELDS = (
@@ -41,7 +43,7 @@ _PLAIN_FIELDS = (
     "ask_seq",
 )
 _plain_values = attrgetter(*_PLAIN_FIELDS)
-POSITION_FIELDS = ("position", "hands", "bounced")
+POSITION_FIELDS = ("position", "hands", "bounced", "standing")
 UNKNOWN_WAKE = -1.0
 _WAITS_LISTED = 8
 
@@ -109,11 +111,20 @@ def record_of(host: Host) -> dict[str, Any]:
         data["timer"] = host.session.scheduler.timers.time_of(host.id)
         data["waits"] = _waits(host)
         data["bounced"] = runner.bounced
+        if runner.look_back is not None and runner.look_back.standing:
+            standing = runner.look_back.standing.items()
+            data["standing"] = [[index, status.name] for index, status in standing]
         data["hands"] = [
-            [None if holder is None else holder.index, [message.seq for message in hand]]
+            [None, _seqs(hand), None]
+            if holder is None
+            else [holder.tree_index, _seqs(hand), runner.unread.get(holder)]
             for holder, hand in runner.hands
         ]
     return data
+
+
+def _seqs(messages: list[Message]) -> list[int]:
+    return [message.seq for message in messages]
 
 
 def _waits(host: Host) -> list[list[Any]]:
@@ -123,9 +134,9 @@ def _waits(host: Host) -> list[list[Any]]:
         return [[runner.failed_node.name, "retry", None]]
     waits: list[list[Any]] = []
     for node, kind in waiting_leaves(runner.root):
-        record = runner.records.get(getattr(node, "index", -1))
+        record = runner.records.get(getattr(node, "tree_index", -1))
         calls = _open_calls(record) if record else []
-        until = getattr(node, "finish_time" if kind == "timer" else "deadline", None)
+        until = getattr(node, "finish_time" if kind == "timer" else "tick_at", None)
         waits += [[node.name, *call] for call in calls] or [[node.name, kind, until]]
     return waits
 
@@ -164,13 +175,12 @@ def save(host: Host, batch: Batch) -> None:
         runner.dropped_records = ()
     for index, record in runner.records.items():
         for key, call in record.changed.items():
-            writes[f"{prefix}call/{index}/{key}"] = dumps(call.to_json())
+            writes[f"{prefix}call/{index}/{key}"] = None if call is None else dumps(call.to_json())
             record.stored = True
         record.changed = {}
     wake = _wake_time(host)
     if wake != host.stored_wake or wake:
-        cause = [host.id, wake, host.request_id, host.ask_seq, host.attached_to]
-        writes[layout.ACTIVE + name] = None if wake is None else dumps(cause)
+        writes[layout.ACTIVE + name] = None if wake is None else dumps(host.timer_for(wake))
         host.stored_wake = wake
 
 
@@ -178,7 +188,7 @@ def _wake_time(host: Host) -> float | None:
     """0 if opening the session must load the agent, or else the time of its timer."""
     if not host.takes_mail:
         return None
-    if host.is_due or host.runner.records or host.owed or host.ended:
+    if host.is_due or host.runner.records or host.owed or host.ended or host.crowded:
         return 0
     if host.paused and host.running:
         return 0
@@ -238,12 +248,16 @@ def load_calls(rows: Iterable[Record]) -> dict[int, CallRecord]:
 def thaw(host: Host) -> None:
     """Put a newly built tree at the agent's saved position."""
     saved, runner = host.frozen or {}, host.runner
-    for index, seqs in saved.get("hands", ()):
+    for index, seqs, why_unread in saved.get("hands", ()):
         hand = [message for seq in seqs if (message := host.mailbox.remove(seq)) is not None]
         holder: Any = None if index is None else runner.nodes[index]
         runner.hands.append((holder, hand))
-        if hasattr(holder, "hand"):
-            holder.hand = hand
+        if isinstance(holder, WaitMessage):
+            holder.taken_mail = hand
+        if why_unread is not None:
+            runner.leave_unread(holder, why_unread)
+    if runner.look_back is not None:
+        runner.look_back.standing = {at: Status(name) for at, name in saved.get("standing", ())}
     runner.bounced = saved.get("bounced")
     if "position" in saved:
         runner.load_position(saved["position"])

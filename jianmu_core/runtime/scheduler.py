@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jianmu_core.runtime.timers import Timer, Timers
+from jianmu_core.runtime.timers import Timers
 from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
 
 if TYPE_CHECKING:
@@ -198,7 +198,7 @@ class Scheduler:
 
     def set_timer(self, host: Host, at: float) -> None:
         """Give *host* a turn at the Unix time *at*."""
-        self.timers.set(Timer(host.id, at, host.request_id, host.ask_seq, host.attached_to))
+        self.timers.set(host.timer_for(at))
         self._session.liveness.moved(host.id)
 
     def _timer_fired(self, agent_id: str) -> None:

@@ -66,6 +66,23 @@ async def step_concurrently(session: Session, limit: int | None) -> dict[str, St
     return {agent_id: statuses[agent_id] for agent_id in agent_ids if agent_id in statuses}
 
 
+async def until_rest(session: Session, or_due: bool) -> bool:
+    """Wait until the session is idle, or with *or_due* until an agent needs stepping by hand."""
+    idle = session.new_waiter()
+    session.watch.idle_waiters[idle] = None
+    session.watch.look_again()
+    try:
+        while or_due and not session.options.auto_start and not idle.done():
+            if session.scheduler.due_by_hand:
+                return False
+            await session.next_change()
+        await idle
+        return True
+    finally:
+        session.watch.idle_waiters.pop(idle, None)
+        idle.cancel()
+
+
 async def until_idle(session: Session, max_steps: int) -> dict[str, Any]:
     """Step the agents that have work, in rounds. Waiting for a task or timer costs no round."""
     scheduler = session.scheduler
@@ -82,13 +99,7 @@ async def until_idle(session: Session, max_steps: int) -> dict[str, Any]:
                 statuses[host.id] = await step_one(session, host)
             await settle(session)
             continue
-        idle = session.new_waiter()
-        session.watch.idle_waiters.append(idle)
-        session.watch.look_again()
-        while not (idle.done() or scheduler.due_by_hand):
-            await session.next_change()
-        if idle.done():
+        if await until_rest(session, or_due=True):
             break
-        idle.cancel()
     is_idle = not scheduler.due_by_hand
     return {"idle": is_idle, "exhausted": not is_idle, "steps": steps, "statuses": statuses}

@@ -100,7 +100,9 @@ class Supervisor:
             except Exception:
                 logger.exception("A node of agent %r raised while it was being stopped.", host.id)
             else:
-                runner.drop_record(getattr(node, "index", -1))
+                if runner.look_back is not None:
+                    runner.look_back.rewind(holder.tree_index, getattr(node, "tree_index", -1))
+                runner.drop_record(getattr(node, "tree_index", -1))
                 return
         self.start_over(host)
         host.start_due = False
@@ -111,11 +113,13 @@ class Supervisor:
 
     def start_over(self, host: Host) -> None:
         """Abandon the current run. Its mail goes back, and a new run starts."""
-        was_running = host.running
+        started_by_mail = host.running and host.starter
         host.runner.reset()
         host.running = host.hungry = False
         host.poll_delay = 0.0
-        host.start_due = host.trigger != "message" and not (was_running and host.starter)
+        host.start_due = host.trigger != "message" and not (
+            started_by_mail and host.has_waking_mail
+        )
         self._session.scheduler.withdraw(host)
 
     def _back_off(self, host: Host) -> None:
@@ -166,6 +170,7 @@ class Supervisor:
     def finish(self, host: Host) -> None:
         """A role that runs once has succeeded."""
         self.end(host, AgentStatus.FINISHED, "its recipient has finished")
+        self._session.lifecycle.note_finished(host)
 
     def end(self, host: Host, status: AgentStatus, reason: str) -> None:
         """Take an agent out of service. Its mail becomes dead letters, for *reason*."""

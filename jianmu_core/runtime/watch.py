@@ -57,7 +57,7 @@ class Watch:
         self._ripe: dict[str, Job] = {}
         """Jobs whose agent has ended a run."""
         self._rests: dict[Host, asyncio.Future[Status | None]] = {}
-        self.idle_waiters: list[asyncio.Future[None]] = []
+        self.idle_waiters: dict[asyncio.Future[None], None] = {}
         self.change_waiters: list[asyncio.Future[None]] = []
         self._holds_unreported = False
         self._calm = 0
@@ -66,6 +66,8 @@ class Watch:
 
     def open_job(self, host: Host) -> Job:
         """Follow an agent until its work is done. The job outlives a restart."""
+        if host.id in self.jobs and self.jobs[host.id].host is not host:
+            self._finish(self.jobs[host.id])
         if host.id not in self.jobs:
             stored = self._session.tables.jobs
             if host.id not in stored.rows:
@@ -154,7 +156,9 @@ class Watch:
                 if scheduler.is_idle():
                     self._on_idle()
 
-    def _resolve_all(self, futures: list[asyncio.Future[None]]) -> None:
+    def _resolve_all(
+        self, futures: list[asyncio.Future[None]] | dict[asyncio.Future[None], None]
+    ) -> None:
         for future in futures:
             self._session.resolve(future)
         futures.clear()
@@ -181,7 +185,8 @@ class Watch:
 
     def _finish(self, job: Job) -> None:
         host = job.host
-        del self.jobs[host.id], self._ripe[host.id]
+        del self.jobs[host.id]
+        self._ripe.pop(host.id, None)
         host.watched = host in self._rests
         self._session.tables.jobs.pop(host.id)
         failure = None

@@ -29,7 +29,7 @@ class _RuntimeNode(AsyncNode):
         return self.runtime or self.state_manager.runtime or self.ctx.runtime
 
     def _acts_in_tick(self) -> bool:
-        runner = self.runner
+        runner = self.tree_runner
         return (
             runner is not None
             and runner.hosted

@@ -66,8 +66,8 @@ class Owner(Protocol):
     def take(self, match: Match | None = None, after: int = 0) -> Message | None:
         """Take the next message with a `seq` above *after* that *match* accepts."""
 
-    def release(self, messages: list[Message]) -> None:
-        """These messages have been handled."""
+    def release(self, messages: list[Message], why_unread: str | None) -> None:
+        """These messages have been handled, unless there is a reason why they were not."""
 
     def put_back(self, messages: list[Message]) -> None:
         """These messages were taken but not handled."""

@@ -85,7 +85,7 @@ class Alone:
     def take(self, match: Match | None = None, after: int = 0) -> Message | None:
         return None
 
-    def release(self, messages: list[Message]) -> None:
+    def release(self, messages: list[Message], why_unread: str | None) -> None:
         """No message was taken."""
 
     def put_back(self, messages: list[Message]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -53,7 +52,10 @@ class Call:
     retry_safe: bool = False
     arguments: Any = None
     approval_id: str | None = None
+    raised_at: int | None = None
+    """How many calls its node had made when it was given this one's error."""
     # The rest lives only in this process.
+    discarded: bool = False
     label: str | None = None
     started_at: float | None = None
     error: BaseException | None = None
@@ -72,8 +74,9 @@ class Call:
             return CallOutcome(started, True, error=self.value.text)
         return CallOutcome(started, self.state == DONE, self.value if self.state == DONE else None)
 
-    def recorded_error(self) -> BaseException:
+    def recorded_error(self, frame: TaskFrame) -> BaseException:
         """The error to raise again. The original object is used while there is one."""
+        self.raised_at = frame.count
         if not isinstance(self.error, Exception):
             self.error = self.value.error()
         return self.error
@@ -84,7 +87,15 @@ class Call:
         head = [self.key, self.kind, self.target, self.state, value]
         if self.state == DONE:
             return head
-        return [*head, self.token, self.deadline, self.retry_safe, self.arguments, self.approval_id]
+        return [
+            *head,
+            self.token,
+            self.deadline,
+            self.retry_safe,
+            self.arguments,
+            self.approval_id,
+            self.raised_at,
+        ]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> Call:
@@ -101,7 +112,7 @@ class CallRecord:
 
     def __init__(self) -> None:
         self.calls: dict[int | str, Call] = {}
-        self.changed: dict[int | str, Call] = {}
+        self.changed: dict[int | str, Call | None] = {}
         self.open: dict[int | str, Call] = {}
         """The calls that have begun and are not settled."""
         self.stored = False
@@ -109,6 +120,12 @@ class CallRecord:
 
     def save(self, call: Call) -> None:
         """Put *call*, as it is now, into the next commit."""
+        if call.discarded:
+            return
+        if call.raised_at is not None and call.state == DONE:
+            # The calls that followed its error, in an except or finally block, are now void.
+            self._discard_from(call.raised_at)
+            call.raised_at = None
         self.calls[call.key] = self.changed[call.key] = call
         if call.state not in SETTLED:
             self.open[call.key] = call
@@ -117,25 +134,31 @@ class CallRecord:
 
     def reopen(self, error: BaseException) -> None:
         """Let the call that raised *error* be tried again, unless that could repeat an effect."""
-        causes = [id(cause) for cause in _causes(error)]
-        for call in self.calls.values():
-            if call.state != FAILED or id(call.error) not in causes:
-                continue
+        failed = {id(call.error): call for call in self.calls.values() if call.state == FAILED}
+        for call in _nearest(error, failed, set()):
             if call.retry_safe or call.kind not in OUTSIDE_EFFECTS:
                 call.state = APPROVED if call.kind in OUTSIDE_EFFECTS else NEW
                 call.value = call.error = call.deadline = None
                 self.changed[call.key] = call
 
+    def _discard_from(self, number: int) -> None:
+        for key in [key for key in self.calls if _number_of(key) >= number]:
+            self.calls.pop(key).discarded = True
+            self.open.pop(key, None)
+            self.changed[key] = None
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    pending, seen = [error], set()
-    while pending:
-        cause = pending.pop()
-        if id(cause) in seen:
-            continue
-        seen.add(id(cause))
-        yield cause
-        if isinstance(cause, BaseExceptionGroup):
-            pending.extend(cause.exceptions)
-        if inner := cause.__cause__ or cause.__context__:
-            pending.append(inner)
+
+def _number_of(key: int | str) -> int:
+    return -1 if key == PROGRESS else int(str(key).partition(".")[0])
+
+
+def _nearest(error: BaseException | None, failed: dict[int, Call], seen: set[int]) -> list[Call]:
+    """The failed call behind *error*. One further back was caught and dealt with."""
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if id(error) in failed:
+            return [failed[id(error)]]
+        if isinstance(error, BaseExceptionGroup):
+            return [call for inner in error.exceptions for call in _nearest(inner, failed, seen)]
+        error = error.__cause__ or error.__context__
+    return []

@@ -72,7 +72,8 @@ class RunContext:
         runner = self.runner
         if not runner.hands:
             return None
-        hand = runner.hand_of(self._node()) if runner.branched else runner.hands[-1][1]
+        is_plain = not (runner.branched or runner.unread)
+        hand = runner.hands[-1][1] if is_plain else runner.hand_of(self._node())
         if not hand:
             return None
         message = hand[-1]
@@ -209,9 +210,9 @@ class RunContext:
             raise CallRefusedError("ctx.save_progress needs every earlier ctx call to have ended.")
         runner = self.runner
         if frame.draft is not None:
-            changed = runner.state.publish(frame.draft)
+            runner.state.publish(frame.draft)
             frame.draft = None
-            if changed and runner.looks_back:
+            if runner.look_back is not None and runner.look_back.stale:
                 runner.agent.signal()
         runner.restart_record(frame)
         frame.save(Call(PROGRESS, PROGRESS, "", DONE, stored))

@@ -65,7 +65,7 @@ class Frame:
             runner.state.publish(self.draft)
             self.draft = None
         if self.record is not None:
-            runner.drop_record(self.node.index)
+            runner.drop_record(self.node.tree_index)
             self.record = None
         if self.count:
             runner.progressed = True

@@ -12,6 +12,7 @@ from py_trees import common, logging
 from py_trees.behaviour import Behaviour
 
 from jianmu_core.contracts.errors import CallRefusedError, EffectError
+from jianmu_core.contracts.messages import Message
 from jianmu_core.tree.calls import CallOutcome
 from jianmu_core.tree.frame import CURRENT, TaskFrame
 
@@ -39,12 +40,14 @@ class Node(Behaviour):
 
     ctx: RunContext
     state_manager: StateManager
-    runner: ReactiveRunner | None = None
-    index = -1
+    tree_runner: ReactiveRunner | None = None
+    tree_index = -1
     branch: tuple[tuple[int, int], ...] = ()
     """For each `Parallel` above it, that node's index and the number of this branch."""
-    deadline: float | None = None
+    tick_at: float | None = None
     """The Unix time at which to tick it again while it is RUNNING."""
+    taken_mail: list[Message] | None = None
+    """The mail that a `WaitMessage` holds."""
     namespace: str | None = None
     ports: Mapping[str, str] = {}
 
@@ -91,7 +94,7 @@ class Node(Behaviour):
     @property
     def has_pending_work(self) -> bool:
         """Whether it will move on without mail or a state change."""
-        return self.status is RUNNING and (self.polled or self.deadline is not None)
+        return self.status is RUNNING and (self.polled or self.tick_at is not None)
 
     def resolve_input_port(self, port: str, state_key: str | None = None) -> str:
         """The state key that *port* reads: its binding in `ports`, or *state_key*, or its name."""
@@ -109,21 +112,27 @@ class Node(Behaviour):
 
     def tick(self) -> Iterator[Behaviour]:
         # A leaf yields only itself, so it can do its work at once and spare a generator.
-        frame, runner = CURRENT.get(), self.runner
+        frame, runner = CURRENT.get(), self.tree_runner
         if frame is None or runner is None or frame.runner is not runner:
             raise CallRefusedError(
                 f"Node {self.name!r} is not part of a running tree. Put it in the tree that "
                 "build_tree returns, or give its tree to a ReactiveRunner."
             )
         frame.node = self
-        if runner.records and self.index in runner.records and self._acts_in_tick():
-            frame.record = runner.records[self.index]
+        look_back = runner.look_back
+        if look_back is not None and self.tree_index in look_back.standing:
+            self.status = look_back.standing[self.tree_index]
+            return iter((self,))
+        if runner.records and self.tree_index in runner.records and self._acts_in_tick():
+            frame.record = runner.records[self.tree_index]
             frame.used = True
         if self.status is not RUNNING:
             self.initialise()
         status = self.update()
         if status is SUCCESS or status is FAILURE:
             self.stop(status)
+            if look_back is not None:
+                look_back.finished[self.tree_index] = status
         elif status is RUNNING:
             self.status = status
         else:
@@ -158,7 +167,7 @@ class AsyncNode(Node):
         return self._attempt is not None
 
     def update(self) -> Status:
-        runner, attempt = self.runner, self._attempt
+        runner, attempt = self.tree_runner, self._attempt
         assert runner is not None
         if attempt is None:
             if self.status is not RUNNING and runner.hands:
@@ -180,7 +189,8 @@ class AsyncNode(Node):
         if not isinstance(attempt.result, Status):
             raise TypeError(f"Node {self.name!r} must return a Status, not {attempt.result!r}.")
         attempt.finish()
-        runner.progressed = runner.progressed or attempt.result is not RUNNING
+        if attempt.result is not RUNNING:
+            runner.progressed = runner.task_ended = True
         return attempt.result
 
     def _acts_in_tick(self) -> bool:
@@ -219,10 +229,10 @@ class AsyncNode(Node):
     def stop(self, new_status: Status = INVALID) -> None:
         if self._attempt is not None:
             self.cancel()
-        if self.runner is not None and self.index in self.runner.records:
-            calls = self.runner.records[self.index].calls
+        if self.tree_runner is not None and self.tree_index in self.tree_runner.records:
+            calls = self.tree_runner.records[self.tree_index].calls
             outcomes = {key: call.outcome() for key, call in calls.items() if type(key) is int}
-            self.runner.drop_record(self.index)
+            self.tree_runner.drop_record(self.tree_index)
             if new_status is INVALID:
                 # Whoever stops the node may be in an effect, or in a node that later raises.
                 token = CURRENT.set(None)

@@ -111,8 +111,8 @@ def _detail_of(node: Any, counters: list[str], statuses: list[str]) -> dict[str,
         return detail
     if getattr(node, "current_child", None) is not None:
         detail["child"] = node.children.index(node.current_child)
-    elif getattr(node, "deadline", None) is not None and isinstance(node, Node):
-        detail["deadline"] = node.deadline
+    elif getattr(node, "tick_at", None) is not None and isinstance(node, Node):
+        detail["tick_at"] = node.tick_at
     elif isinstance(node, decorators.Timeout):
         detail["until"] = wall_deadline(node)
     return detail
@@ -124,7 +124,7 @@ def load(nodes: Many[Behaviour], saved: dict[str, Any]) -> None:
         node.status = STATUS_OF_LETTER[letter]
         detail = saved["details"].get(str(index), {})
         counters, statuses = _kept(node)
-        for name in (*counters, "deadline"):
+        for name in (*counters, "tick_at"):
             if name in detail:
                 setattr(node, name, detail[name])
         for name in statuses:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import traceback
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from py_trees.composites import Composite, Parallel, Selector
 from py_trees.composites import Sequence as SequenceNode
 from py_trees.decorators import EternalGuard
 
-from jianmu_core.contracts.errors import ConfigError, LimitError
+from jianmu_core.contracts.errors import ConfigError, EffectError, LimitError
 from jianmu_core.contracts.messages import Message
 from jianmu_core.tree import position
 from jianmu_core.tree.agent import Owner
@@ -22,6 +23,7 @@ from jianmu_core.tree.alone import Alone
 from jianmu_core.tree.calls import CallRecord
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame, TaskFrame
+from jianmu_core.tree.look_back import LookBack
 from jianmu_core.tree.nodes import INVALID, RUNNING, AsyncNode, Node, Status
 from jianmu_core.tree.state import StateManager
 from jianmu_core.tree.waiting import WaitMessage
@@ -52,7 +54,7 @@ class ReactiveRunner:
         "failed_node",
         "hands",
         "hosted",
-        "looks_back",
+        "look_back",
         "nodes",
         "own_states",
         "progressed",
@@ -60,7 +62,9 @@ class ReactiveRunner:
         "root",
         "state",
         "state_changed",
+        "task_ended",
         "tasks",
+        "unread",
         "waits_for_mail",
     )
 
@@ -84,10 +88,11 @@ class ReactiveRunner:
         self.bounced: str | None = None
         """Why a message that this run sent became a dead letter."""
         self.failed_node: Behaviour | None = None
-        self.progressed = self.state_changed = False
+        self.progressed = self.state_changed = self.task_ended = False
         self.waits_for_mail = self.conversational = self.branched = False
-        self.looks_back = False
-        """Whether a tick goes over more nodes than the one that is RUNNING."""
+        self.look_back: LookBack | None = None
+        self.unread: dict[Node, str] = _NOTHING
+        """Holders whose mail no node has finished with, and why. Reading it takes it over."""
         nodes: list[Behaviour] = []
         self._bind(root, nodes, (), 0)
         self.nodes = tuple(nodes)
@@ -115,20 +120,25 @@ class ReactiveRunner:
         is_parallel = isinstance(node, Parallel)
         self.branched = self.branched or is_parallel
         if is_parallel or isinstance(node, EternalGuard) or not getattr(node, "memory", True):
-            self.looks_back = True
+            self.look_back = self.look_back or LookBack()
         for number, child in enumerate(node.children):
             self._bind(
                 child, nodes, (*branch, (index, number)) if is_parallel else branch, depth + 1
             )
 
     def _adopt(self, node: Node, index: int, branch: tuple[tuple[int, int], ...]) -> None:
-        other = node.runner
+        other = node.tree_runner
         if other is not None and not other.closed and other.ctx.agent_id != self.ctx.agent_id:
             raise ConfigError(
                 f"Node {node.name!r} already belongs to agent {other.ctx.agent_id!r}. "
                 "build_tree must make new nodes each time it is called."
             )
-        node.runner, node.ctx, node.state_manager, node.index = self, self.ctx, self.state, index
+        node.tree_runner, node.ctx, node.state_manager, node.tree_index = (
+            self,
+            self.ctx,
+            self.state,
+            index,
+        )
         if branch:
             node.branch = branch
         if node.conversational:
@@ -142,6 +152,8 @@ class ReactiveRunner:
         node = self.root
         if self.state.schema is not None:
             self.state.reset_actions()
+        if self.look_back is not None:
+            self.look_back.begin_tick()
         try:
             for node in self.root.tick():  # noqa: B007
                 if frame.used:
@@ -156,14 +168,20 @@ class ReactiveRunner:
         except Exception as error:
             self._continue_later(self._raiser(error) or node, frame)
             raise
+        except asyncio.CancelledError as error:
+            # Nothing can cancel a tick, so a node has read the result of a cancelled future.
+            self._continue_later(self._raiser(error) or node, frame)
+            raise EffectError("CancelledError") from error
         finally:
             frame.runner = frame.node = None  # type: ignore[assignment]
+        if self.look_back is not None:
+            self.look_back.standing = {}
         if self.records:
             for index in [each for each in self.records if self.nodes[each].status is not RUNNING]:
                 self.drop_record(index)
         return status
 
-    def _raiser(self, error: Exception) -> Behaviour | None:
+    def _raiser(self, error: BaseException) -> Behaviour | None:
         """Stock composites do not say which child raised, but the traceback does."""
         raiser = None
         for stack_frame, _ in traceback.walk_tb(error.__traceback__):
@@ -177,6 +195,9 @@ class ReactiveRunner:
         frame.abandon(keep_calls=frame.node is node)
         position.point_at(node)
         self.failed_node = node
+        if self.look_back is not None:
+            self.look_back.standing |= self.look_back.finished
+            self.look_back.standing.pop(getattr(node, "tree_index", -1), None)
 
     async def step(self) -> Status:
         """Tick once, and return the root's status."""
@@ -193,18 +214,37 @@ class ReactiveRunner:
 
     def reset(self) -> None:
         """Stop every node and task, and give the mail in hand back."""
-        self.put_back_all()
+        for holder in dict.fromkeys(holder for holder, _ in self.hands):
+            ended = isinstance(holder, WaitMessage) and holder.pass_has_ended()
+            (self.release if ended else self.put_back)(holder)
         self.cancel_tasks()
         if self.root.status is not INVALID:
-            try:
-                self.root.stop(INVALID)
-            except Exception:
-                logger.exception("A node of agent %r raised in terminate.", self.ctx.agent_id)
-            for node in self.nodes:
-                node.status = INVALID
+            self._stop_nodes()
+        if self.look_back is not None:
+            self.look_back = LookBack()
         for index in list(self.records):
             self.drop_record(index)
         self.bounced = self.failed_node = None
+
+    def _stop_nodes(self) -> None:
+        """Stop the tree in a frame of its own, so that `terminate` may use state and `ctx`."""
+        frame = Frame()
+        frame.runner = self
+        token = CURRENT.set(frame)
+        try:
+            # If a node raises, those that it kept from stopping are stopped one by one.
+            for node in (self.root, *reversed(self.nodes)):
+                if node.status is not INVALID:
+                    try:
+                        node.stop(INVALID)
+                        frame.finish()
+                    except Exception:
+                        logger.exception("A node of %r raised in terminate.", self.ctx.agent_id)
+                        frame.abandon(keep_calls=False)
+                    node.status = INVALID
+        finally:
+            frame.runner = None  # type: ignore[assignment]
+            CURRENT.reset(token)
 
     def cancel_tasks(self) -> None:
         """End every task, and leave the position and the records as they are."""
@@ -213,17 +253,17 @@ class ReactiveRunner:
 
     def record_of(self, node: Node) -> CallRecord:
         """The node's record of calls, which is made if it has none."""
-        record = self.records.get(node.index)
+        record = self.records.get(node.tree_index)
         if record is None:
             self.records = self.records or {}
-            record = self.records[node.index] = CallRecord()
+            record = self.records[node.tree_index] = CallRecord()
         return record
 
     def restart_record(self, frame: TaskFrame) -> None:
         """Forget the calls of a node that goes on."""
         record = frame.record
         if record.open or record.stored:
-            self.drop_record(frame.node.index)
+            self.drop_record(frame.node.tree_index)
             frame.record = self.record_of(frame.node)
         else:
             record.calls.clear()
@@ -242,11 +282,15 @@ class ReactiveRunner:
             self.agent.forget(record)
 
     def hand_of(self, node: Behaviour | None) -> Sequence[Message]:
-        """The messages last taken by a node that is not in another branch of a `Parallel`."""
-        if not self.branched:
-            return self.hands[-1][1] if self.hands else ()
-        hand = self.last_hand(node)
-        return () if hand is None else hand[1]
+        """Read the messages last taken by a node that is not in another branch of a `Parallel`."""
+        if not self.hands:
+            return ()
+        hand = self.last_hand(node) if self.branched else self.hands[-1]
+        if hand is None:
+            return ()
+        if self.unread:
+            self.unread.pop(hand[0], None)  # type: ignore[arg-type]
+        return hand[1]
 
     def last_hand(self, node: Behaviour | None) -> Hand | None:
         """The hand that `hand_of` reads."""
@@ -275,10 +319,15 @@ class ReactiveRunner:
             hand.append(message)
         return [message.seq for message in hand]
 
+    def leave_unread(self, holder: Node, why: str) -> None:
+        """What *holder* took becomes dead letters on release, unless a later node reads it."""
+        self.unread = {**self.unread, holder: why}
+
     def release(self, holder: Node | None) -> None:
-        """What *holder* took has been handled."""
+        """The run is done with what *holder* took."""
+        why_unread = self.unread.get(holder)  # type: ignore[arg-type]
         if messages := self.empty_hands(holder):
-            self.agent.release(messages)
+            self.agent.release(messages, why_unread)
 
     def put_back(self, holder: Node | None) -> None:
         """What *holder* took goes back to the mailbox."""
@@ -290,21 +339,19 @@ class ReactiveRunner:
         messages = [message for node, hand in self.hands if node is holder for message in hand]
         self.hands = [hand for hand in self.hands if hand[0] is not holder]
         if isinstance(holder, WaitMessage):
-            holder.hand = None
+            holder.taken_mail = None
+            self.unread.pop(holder, None)
         return messages
 
     def release_all(self) -> None:
         """The run has ended, so all that it took has been handled."""
+        while self.unread:
+            self.release(next(iter(self.unread)))
         for holder, messages in self.hands:
             if holder is not None:
-                holder.hand = None  # type: ignore[attr-defined]
-            self.agent.release(messages)
+                holder.taken_mail = None
+            self.agent.release(messages, None)
         self.hands.clear()
-
-    def put_back_all(self) -> None:
-        """All that the run took goes back to the mailbox."""
-        for holder in {holder for holder, _ in self.hands}:
-            self.put_back(holder)
 
     def recheck_mail(self) -> None:
         """A `match` may depend on state, so it sees the waiting mail again after a change."""

@@ -9,7 +9,7 @@ from jianmu_core.contracts.codec import from_json, to_json
 from jianmu_core.contracts.errors import UnstorableError
 from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
 from jianmu_core.tree.draft import Draft
-from jianmu_core.tree.frame import CURRENT, EffectFrame
+from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame
 from jianmu_core.tree.schema import Schema, schema_of
 from jianmu_core.tree.values import HISTORY, StateValues
 
@@ -60,8 +60,7 @@ class StateManager:
         """
         if namespace and (scoped := f"{namespace}.{key}") in self:
             key = scoped
-        frame = CURRENT.get()
-        draft = frame.draft if frame is not None and frame.runner is self.runner else None
+        draft = self._reading(key)
         if draft is not None and key in draft.lent:
             return draft.lent[key][0]
         stored = self._current(key, draft)
@@ -70,15 +69,14 @@ class StateManager:
         if type(stored) not in MUTABLE_TYPES:
             return stored if self.schema is None else self.schema.typed(key, stored)
         value = copy_value(stored) if self.schema is None else self.schema.typed(key, stored)
-        if type(frame) is not EffectFrame and (draft := self._draft()) is not None:
+        if type(CURRENT.get()) is not EffectFrame and (draft := self._draft()) is not None:
             # An appended list grows in place, so the comparison needs its own.
             draft.lent[key] = (value, stored.copy() if type(stored) is list else stored)
         return value
 
     def view(self, key: str, default: Any = None) -> Any:
         """The stored value itself, at no cost whatever its size. Never change it."""
-        frame = CURRENT.get()
-        draft = frame.draft if frame is not None and frame.runner is self.runner else None
+        draft = self._reading(key)
         if draft is not None and key in draft.lent:
             return draft.lent[key][0]
         stored = self._current(key, draft)
@@ -186,16 +184,19 @@ class StateManager:
             for delta in deltas:
                 stored = self._fold(key, stored, delta)
             draft.writes[key] = stored
-        changed = bool(draft.appends)
+        changed = list(draft.appends)
         for key, stored in draft.writes.items():
             old = committed.values.get(key, _MISSING)
-            changed = changed or type(old) is not type(stored) or old != stored
+            if type(old) is not type(stored) or old != stored:
+                changed.append(key)
             committed.set(key, stored)
         for key, items in draft.appends.items():
             committed.extend(key, items)
-        if changed and self.runner is not None:
-            self.runner.progressed = self.runner.state_changed = True
-        return changed
+        if changed and (runner := self.runner) is not None:
+            runner.progressed = runner.state_changed = True
+            for key in changed if runner.look_back is not None else ():
+                runner.look_back.changed(key, getattr(CURRENT.get(), "node", None))  # type: ignore[union-attr]
+        return bool(changed)
 
     def actions(self) -> dict[str, Any]:
         """The values of the schema's action fields."""
@@ -206,6 +207,15 @@ class StateManager:
         if self.schema is not None:
             for key in self.schema.actions:
                 self.committed.set(key, self.schema.default(key))
+
+    def _reading(self, key: str) -> Draft | None:
+        """The running node's draft, if it has one. A read during a tick is noted."""
+        frame, runner = CURRENT.get(), self.runner
+        if frame is None or runner is None or frame.runner is not runner:
+            return None
+        if runner.look_back is not None and type(frame) is Frame:
+            runner.look_back.readers.setdefault(key, frame.node)
+        return frame.draft
 
     def _draft(self) -> Draft | None:
         frame = CURRENT.get()

@@ -59,7 +59,7 @@ class StateValues:
         """Append to the list at *key*."""
         if not self._is_log(key):
             old = self.values.get(key)
-            if old is not None:
+            if key in self.values:
                 self._mark(key, rewrite=True)
             self._log_of(key)
             self.values[key] = list(old or ())

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from py_trees.behaviour import Behaviour
 from py_trees.composites import Parallel, Sequence
+from py_trees.decorators import Decorator
 
 from jianmu_core.contracts.errors import ConfigError
-from jianmu_core.contracts.messages import Message
 from jianmu_core.tree.agent import Match
 from jianmu_core.tree.nodes import FAILURE, INVALID, RUNNING, SUCCESS, Node, Status
+
+if TYPE_CHECKING:
+    from jianmu_core.tree.runner import ReactiveRunner
 
 
 class WaitForever(Node):
@@ -50,25 +53,25 @@ class WaitMessage(Node):
         self.timeout = timeout
         self.match = match
         self.count = count
-        self.hand: list[Message] | None = None
+        self.taken_mail = None
         self.passed_over = 0
         """The `seq` up to which *match* has refused all mail during this wait."""
 
     def update(self) -> Status:
-        runner, hand = self.runner, self.hand
+        runner, hand = self.tree_runner, self.taken_mail
         assert runner is not None
         if self.status is not RUNNING:
             if hand is not None:
-                if len(hand) == self.count and self._is_rechecked():
+                if len(hand) == self.count and self not in runner.unread and self._is_rechecked():
                     return SUCCESS
                 runner.release(self)
                 hand = None
             self.passed_over = 0
             if self.timeout is not None:
-                self.deadline = time.time() + self.timeout
+                self.tick_at = time.time() + self.timeout
         while (message := runner.agent.take(self.match, self.passed_over)) is not None:
             if hand is None:
-                hand = self.hand = [message]
+                hand = self.taken_mail = [message]
                 runner.hands.append((self, hand))
             else:
                 hand.append(message)
@@ -79,35 +82,54 @@ class WaitMessage(Node):
         return self._keep_waiting()
 
     def _keep_waiting(self) -> Status:
-        runner = self.runner
+        runner = self.tree_runner
         assert runner is not None
-        if runner.bounced is not None:
-            self.feedback_message, runner.bounced = runner.bounced, None
-            return FAILURE
-        if self.deadline is not None and time.time() >= self.deadline:
-            self.feedback_message = f"no message within {self.timeout} s"
+        timed_out = self.tick_at is not None and time.time() >= self.tick_at
+        if timed_out or runner.bounced is not None:
+            self.feedback_message = runner.bounced or f"no message within {self.timeout} s"
+            runner.bounced = None
+            if self.taken_mail:
+                runner.leave_unread(self, f"the gather at node {self.name!r} was never completed")
             return FAILURE
         if self.match is not None and runner.hosted:
             self.passed_over = runner.agent.visible_seq  # type: ignore[attr-defined]
         return RUNNING
 
     def stop(self, new_status: Status = INVALID) -> None:
-        if new_status is INVALID and self.hand is not None and self.runner is not None:
-            if self.status is RUNNING:
-                # No node has seen a half-finished gather.
-                self.runner.put_back(self)
-            elif not self._is_rechecked():
-                self.runner.release(self)
+        runner = self.tree_runner
+        if new_status is INVALID and self.taken_mail is not None and runner is not None:
+            self._let_go(runner)
         self.terminate(new_status)
         self.status = new_status
 
-    def _is_rechecked(self) -> bool:
-        """Whether a composite is only going over this node again while a sibling is RUNNING."""
+    def _let_go(self, runner: ReactiveRunner) -> None:
+        if self.status is RUNNING:
+            # No node has seen a half-finished gather.
+            runner.put_back(self)
+        elif self._is_rechecked():
+            return
+        elif self.status is SUCCESS and isinstance(self._nearest_running()[0], Sequence):
+            # The nodes after it were cut short. A fallback may yet take the message over.
+            runner.leave_unread(self, f"the nodes after {self.name!r} were interrupted")
+        else:
+            runner.release(self)
+
+    def pass_has_ended(self) -> bool:
+        """Whether it took its mail in a pass of a loop that has ended since."""
+        return self.status is SUCCESS and isinstance(self._nearest_running()[0], Decorator)
+
+    def _nearest_running(self) -> tuple[Behaviour | None, Behaviour, bool]:
+        """The nearest RUNNING ancestor, its child, and whether only decorators lie between."""
         child: Behaviour = self
         only_decorated = True
         while (parent := child.parent) is not None and parent.status is not RUNNING:
             only_decorated = only_decorated and len(parent.children) == 1
             child = parent
+        return parent, child, only_decorated
+
+    def _is_rechecked(self) -> bool:
+        """Whether a composite is only going over this node again while a sibling is RUNNING."""
+        parent, child, only_decorated = self._nearest_running()
         if isinstance(parent, Sequence):
             return not parent.memory and parent.current_child is child
         return isinstance(parent, Parallel) and parent.current_child is not None and only_decorated

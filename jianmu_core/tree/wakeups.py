@@ -49,8 +49,8 @@ def next_tick(root: Behaviour, progressed: bool) -> tuple[bool, bool, float | No
                 else:
                     poll = True
         elif isinstance(node, Node):
-            if node.deadline is not None:
-                deadlines.append(node.deadline)
+            if node.tick_at is not None:
+                deadlines.append(node.tick_at)
             if node.polled or (isinstance(node, AsyncNode) and not node.has_pending_work):
                 poll = True
         elif isinstance(node, timers.Timer):

@@ -94,3 +94,12 @@ async def test_a_damaged_snapshot_is_refused_and_the_team_carries_on(open_team, 
 async def test_another_process_can_export_without_owning(open_team, store):
     team = await half_done(open_team)
     assert (await connect(store).snapshot())["hosts"] == (await team.save_snapshot())["hosts"]
+
+
+async def test_a_key_that_was_none_and_is_now_a_list_is_exported(open_team, store):
+    team = await open_team(sink)
+    team.spawn("sink", agent_id="a", state={"seen": None})
+    await team.save_snapshot()
+    await team.send(1, to_agent_id="a")
+    await team.wait_idle()
+    assert (await team.save_snapshot())["hosts"][0]["state"]["seen"] == [1]

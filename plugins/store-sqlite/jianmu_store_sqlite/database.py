@@ -73,7 +73,9 @@ class Database:
 
     def _connect(self, timeout: float) -> sqlite3.Connection:
         target = self.path or IN_MEMORY
-        return sqlite3.connect(target, timeout, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(
+            target, timeout=timeout, isolation_level=None, check_same_thread=False
+        )
 
     def _create_or_check(self, path: Path) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -82,7 +84,7 @@ class Database:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         # Read-only, since even closing a writable connection can change a stranger's file.
         uri = f"{path.as_uri()}?mode=ro"
-        with contextlib.closing(sqlite3.connect(uri, BUSY_TIMEOUT, uri=True)) as connection:
+        with contextlib.closing(sqlite3.connect(uri, timeout=BUSY_TIMEOUT, uri=True)) as connection:
             self._version_of(connection)
 
     def _version_of(self, connection: sqlite3.Connection) -> int:
