@@ -20,7 +20,7 @@ from jianmu_store_postgres.address import Address
 from jianmu_store_postgres.connections import Connection
 from jianmu_store_postgres.writer import Writer
 
-_RENEWALS_PER_LEASE = 3
+_RENEWALS_PER_LEASE = 4
 
 
 class Tenant(Protocol):
@@ -48,8 +48,8 @@ class Lease:
             connection = undo.enter_context(contextlib.closing(Connection(address)))
             self._valid_until = time.monotonic() + address.lease
             self._keeper.query("SELECT begin_lease($1, $2)", self.id, address.lease)
+            self.writer = Writer(connection, self.id, self.end)
             undo.pop_all()
-        self.writer = Writer(connection, self.id, self.end)
         self._thread = threading.Thread(target=self._keep, name="jianmu-lease", daemon=True)
         self._thread.start()
 

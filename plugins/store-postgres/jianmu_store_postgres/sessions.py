@@ -13,9 +13,9 @@ from typing import Any
 
 from jianmu_core import OwnershipLostError, StoreError
 from jianmu_core.stores import COMMAND_PREFIX, Batch, Changes, Record, SortedRecords, prefix_end
+from jianmu_store_postgres.commits import Commit, encode
 from jianmu_store_postgres.connections import Pool
 from jianmu_store_postgres.lease import Lease
-from jianmu_store_postgres.writer import Commit
 
 # An owner reads on its event loop. So it keeps a copy of a small session, until that outgrows this.
 COPY_BYTES = 512 * 1024
@@ -102,9 +102,9 @@ class Owned:
             if self._lease.has_ended():
                 raise self._lease.lost_error(self._session_id)
             batch, durable = changes.drain(), loop.create_future()
-            size = sum(map(len, batch.writes)) + sum(map(len, filter(None, batch.writes.values())))
+            columns, size = encode(self._session_id, batch)
             done = functools.partial(self._committed, batch, size, durable)
-            self._lease.writer.commit(Commit(self._session_id, batch, size, loop, done))
+            self._lease.writer.commit(Commit(self._session_id, columns, size, loop, done))
         return durable
 
     def _committed(

@@ -145,33 +145,36 @@ BEGIN
     END IF;
 END $$;
 
--- The batches of any number of sessions. A null value deletes its key.
+-- The batches of any number of sessions.
+-- Loops, because a join that was planned while a table was small would go on scanning all of it.
 CREATE FUNCTION commit_batches(
     me bigint, names text[], wakes double precision[],
     cleared_names text[], prefixes text[],
-    written_names text[], keys text[], new_values bytea[]
+    deleted_names text[], deleted_keys text[],
+    written_names text[], written_keys text[], new_values bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    stamped integer;
+    holder bigint;
+    item record;
 BEGIN
     PERFORM hold_lease(me);
-    UPDATE sessions SET updated_at = clock_timestamp(), wake_at = batch.wake
-    FROM unnest(names, wakes) AS batch (name, wake) WHERE session = batch.name AND owner = me;
-    GET DIAGNOSTICS stamped = ROW_COUNT;
-    IF stamped <> cardinality(names) THEN
-        RAISE 'a session was taken from its owner' USING ERRCODE = 'JM001';
-    END IF;
+    FOR item IN SELECT unnest(names) AS name, unnest(wakes) AS wake LOOP
+        UPDATE sessions SET updated_at = clock_timestamp(), wake_at = item.wake
+        WHERE session = item.name RETURNING owner INTO holder;
+        IF holder IS DISTINCT FROM me THEN
+            RAISE 'a session was taken from its owner' USING ERRCODE = 'JM001';
+        END IF;
+    END LOOP;
     IF cardinality(prefixes) > 0 THEN
-        DELETE FROM records USING unnest(cleared_names, prefixes) AS cleared (name, prefix)
-        WHERE session = cleared.name AND key >= cleared.prefix AND key < cleared.prefix || chr(127);
+        FOR item IN SELECT unnest(cleared_names) AS name, unnest(prefixes) AS prefix LOOP
+            DELETE FROM records
+            WHERE session = item.name AND key >= item.prefix AND key < item.prefix || chr(127);
+        END LOOP;
     END IF;
-    WITH writes AS (
-        SELECT * FROM unnest(written_names, keys, new_values) AS _ (name, key, value)
-    ), deleted AS (
-        DELETE FROM records USING writes
-        WHERE session = writes.name AND records.key = writes.key AND writes.value IS NULL
-    )
-    INSERT INTO records SELECT * FROM writes WHERE value IS NOT NULL
+    FOR item IN SELECT unnest(deleted_names) AS name, unnest(deleted_keys) AS key LOOP
+        DELETE FROM records WHERE session = item.name AND key = item.key;
+    END LOOP;
+    INSERT INTO records SELECT unnest(written_names), unnest(written_keys), unnest(new_values)
     ON CONFLICT (session, key) DO UPDATE SET value = excluded.value;
 END $$;
 
