@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -245,4 +244,4 @@ class AgentTeam:
     async def usage(self, agent_id: str) -> Usage:
         """What an agent and its descendants have spent."""
         session = await self.runtime._committed()
-        return dataclasses.replace(session.directory.get(agent_id).usage or Usage())
+        return session.directory.get(agent_id).spent()

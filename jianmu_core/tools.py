@@ -130,7 +130,6 @@ def _argument_parser(
     for entry in schema["properties"].values():
         entry.pop("title", None)
     validate = model.__pydantic_validator__.validate_python
-    by_field = list(zip(fields, names, strict=True))
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -141,7 +140,7 @@ def _argument_parser(
                 for each in error.errors()[:10]
             )
             raise ToolArgumentError(f"Wrong arguments for {name}: {problems}.") from None
-        return {argument: values[field] for field, argument in by_field}
+        return dict(zip(names, values.values(), strict=True))
 
     return schema, parse
 

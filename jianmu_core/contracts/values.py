@@ -30,7 +30,7 @@ _MAX_INT_BITS = 14_000  # Python refuses to print an int of more than 4,300 digi
 _SIZE_OF_AN_ITEM = 4
 _SMALL = 16
 _SHORT_TEXT = MAX_VALUE_SIZE // (4 * _SMALL)
-_SHORT_INT = 2**63
+_ONLY_TEXT = frozenset({str})
 
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
 _KEPT_IN_STATE = frozenset({*_TIMES, datetime.timedelta, UUID, Decimal, type(Path())})
@@ -108,7 +108,7 @@ class _Copier:
         result: list[Any] = []
         try:
             for item in value:
-                is_short_int = type(item) is int and -_SHORT_INT < item < _SHORT_INT
+                is_short_int = type(item) is int and item.bit_length() < _MAX_INT_BITS
                 result.append(item if is_short_int else self.copy(item, depth))
         except _RefusedError as refusal:
             refusal.path = f"[{len(result)}]{refusal.path}"
@@ -182,74 +182,87 @@ def _stored_form(value: Any, what: str, rich: bool) -> Any:
     return result
 
 
-def _is_simple(value: Any) -> bool:
-    """Whether *value* is a scalar or a small flat list or dict, as most values are."""
-    kind = type(value)
-    if kind is dict and len(value) <= _SMALL:
-        items = (*value, *value.values())
-        for key in value:
-            if type(key) is not str:
-                return False
-    else:
-        items = value if kind is list and len(value) <= _SMALL else (value,)
-    for item in items:
+def _flat_copy(value: Any) -> Any:
+    """A copy of a small dict or list of plain scalars, as most values are, or else None."""
+    if len(value) > _SMALL:
+        return None
+    is_dict = type(value) is dict
+    for item in value.values() if is_dict else value:
         kind = type(item)
-        if kind is str:
+        if kind is int:
+            if item.bit_length() > _MAX_INT_BITS:
+                return None
+        elif kind is str:
             if len(item) > _SHORT_TEXT:
-                return False
-        elif kind is int:
-            if not -_SHORT_INT < item < _SHORT_INT:
-                return False
+                return None
         elif item is not None and kind is not bool:
-            return False
-    return True
+            return None
+    if is_dict and not _ONLY_TEXT.issuperset(map(type, value)):
+        return None
+    return value.copy()
 
 
-def json_value(value: Any, what: str = "The value") -> Any:
+def json_value(value: Any, what: str = "The value", _rich: bool = False) -> Any:
     """A private copy of *value* as pure JSON data. *what* names it in an error."""
     kind = type(value)
-    if kind is str and len(value) <= MAX_VALUE_SIZE:
+    if kind is str:
+        if len(value) <= MAX_VALUE_SIZE:
+            return value
+    elif kind is dict or kind is list:
+        if (copy := _flat_copy(value)) is not None:
+            return copy
+    elif (kind is int and value.bit_length() <= _MAX_INT_BITS) or value is None or kind is bool:
         return value
-    if kind is int and -_SHORT_INT < value < _SHORT_INT:
-        return value
-    if _is_simple(value):
-        return value.copy() if kind is dict or kind is list else value
-    return _stored_form(value, what, rich=False)
+    return _stored_form(value, what, _rich)
 
 
 def state_value(value: Any, what: str = "The value") -> Any:
     """Like `json_value`, but it keeps times, sets, tuples, bytes and the kernel's own types."""
-    kind = type(value)
-    if kind in _MODEL_DATA:
+    if type(value) in _MODEL_DATA:
         return _model_data(value, what)
-    if _is_simple(value):
-        return value.copy() if kind is dict or kind is list else value
-    return _stored_form(value, what, rich=True)
+    return json_value(value, what, True)
+
+
+def stored_message(message: Message, what: str = "A message") -> Message:
+    """*message* with its free parts as pure JSON. It is not copied if none of them can change."""
+    content, calls = json_value(message.content, what), message.tool_calls
+    is_bare = content is message.content and not (message.metadata or message.extra)
+    if is_bare and (not calls or type(calls) is CheckedCalls):
+        return message
+    metadata = json_value(message.metadata, what) if message.metadata else NO_FIELDS
+    extra = json_value(message.extra, what) if message.extra else NO_FIELDS
+    return _message_with(message, content, metadata, _stored_calls(calls, what), extra)
+
+
+def stored_response(response: ModelResponse, what: str = "The model's response") -> ModelResponse:
+    """A copy of *response* with each of its free parts as pure JSON."""
+    return ModelResponse(
+        json_value(response.content, what),
+        _stored_calls(response.tool_calls, what),
+        response.usage or Usage(),
+        json_value(response.extra, what) if response.extra else NO_FIELDS,
+        response.finish_reason,
+    )
+
+
+def _stored_calls(calls: list[ToolCall], what: str) -> list[ToolCall]:
+    if not calls or type(calls) is CheckedCalls:
+        return calls or NO_CALLS
+    stored = []
+    for call in calls:
+        if type(call) is not ToolCall or type(call.id) is not str or type(call.name) is not str:
+            raise UnstorableError(
+                f"{what} needs each tool call as a ToolCall with a text id and name."
+            )
+        extra = json_value(call.extra, what) if call.extra else NO_FIELDS
+        stored.append(ToolCall(call.id, call.name, json_value(call.arguments, what), extra))
+    return CheckedCalls(stored)
 
 
 def _model_data(value: Any, what: str) -> Any:
-    """A message, tool call or response, with each of its free parts as pure JSON."""
-    extra = json_value(value.extra, what) if value.extra else NO_FIELDS
     if type(value) is ToolCall:
-        if type(value.id) is not str or type(value.name) is not str:
-            raise UnstorableError(f"{what} has a tool call whose id or name is not text.")
-        return ToolCall(value.id, value.name, json_value(value.arguments, what), extra)
-    content = json_value(value.content, what)
-    calls = value.tool_calls
-    if not calls:
-        calls = NO_CALLS
-    elif type(calls) is not CheckedCalls:
-        if any(type(call) is not ToolCall for call in calls):
-            raise UnstorableError(f"{what} has tool calls that are not ToolCall objects.")
-        calls = CheckedCalls([_model_data(call, what) for call in calls])
-    if type(value) is ModelResponse:
-        return ModelResponse(content, calls, value.usage or Usage(), extra, value.finish_reason)
-    if content is value.content and not (
-        value.metadata or extra or (calls and calls is not value.tool_calls)
-    ):
-        return value
-    metadata = json_value(value.metadata, what) if value.metadata else NO_FIELDS
-    return _message_with(value, content, metadata, calls, extra)
+        return _stored_calls([value], what)[0]
+    return (stored_message if type(value) is Message else stored_response)(value, what)
 
 
 def copy_value(value: Any) -> Any:

@@ -82,4 +82,4 @@ class Approvals:
                     call.state, call.value, call.retry_safe = state, value, False
                     record.save(call)
                     host.touch()
-                    session.journal.after_commit(session.scheduler.wake_all, call.waiters)
+                    session.journal.after_commit(session.scheduler.wake_all, call.wait_list())

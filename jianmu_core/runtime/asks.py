@@ -109,7 +109,7 @@ class Asks:
                     call.deadline - time.time(), self.give_up, call.token, timed_out(call.target)
                 )
             try:
-                await session.scheduler.park(frame, call.waiters)
+                await session.scheduler.park(frame, call.wait_list())
             except asyncio.CancelledError as cancellation:
                 if not frame.over and call.state == STARTED:
                     self.give_up(call.token, timed_out(call.target))
@@ -250,7 +250,7 @@ class Asks:
                 asker.touch()
             if type(outcome) is Message:
                 self._journal.emit("message_received", asker, outcome)
-            self._journal.after_commit(session.scheduler.wake_all, call.waiters)
+            self._journal.after_commit(session.scheduler.wake_all, call.wait_list())
             return True
         ask = self.outside.pop(seq, None)
         outcomes = session.tables.outcomes

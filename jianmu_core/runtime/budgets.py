@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import BudgetExceededError, SetupError
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import BudgetSpec
-from jianmu_core.runtime.scheduler import Waiters
+from jianmu_core.tree.calls import Waiters
 from jianmu_core.tree.frame import TaskFrame
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
 
 _NOTHING = Usage()
+_ONE_TOOL_CALL = Usage(tool_calls=1)
 _ONE_MODEL_CALL = Usage(model_calls=1)
 
 
@@ -55,17 +56,37 @@ class Budgets:
         """Charge *wanted*, or raise if a budget has nothing left of a kind that it spends."""
         for holder in self.holders(host):
             _check(holder, wanted)
-        self.charge(host, wanted)
+        for each in self._payers(host):
+            each.usage.add(wanted)
 
-    def charge(self, host: Host, usage: Usage) -> None:
-        """Count what was spent."""
-        for each in (host,) if host.profile.parent_id is None else self.lineage(host):
-            if each.usage is None:
-                each.usage = Usage()
-            each.usage.add(usage)
-            if usage.model_calls:
-                each.unpriced = usage.cost is None
+    def spend_tool_call(self, host: Host) -> None:
+        """Count one tool call, or raise if a budget allows no more."""
+        for holder in self.holders(host):
+            _check(holder, _ONE_TOOL_CALL)
+        for each in self._payers(host):
+            each.usage.tool_calls += 1
+
+    def charge_model_call(self, host: Host, usage: Usage) -> None:
+        """Count a model call that has been made."""
+        for each in self._payers(host):
+            total = each.usage
+            total.model_calls += 1
+            total.input_tokens += usage.input_tokens
+            total.output_tokens += usage.output_tokens
+            each.unpriced = usage.cost is None
+            if usage.cost is not None:
+                total.cost = (total.cost or 0.0) + usage.cost
+
+    def _payers(self, host: Host) -> Sequence[Any]:
+        """The lineage, each with a total that is about to change."""
+        if host.profile.parent_id is None and host.usage is not None:
+            host.touch()
+            return (host,)
+        payers = list(self.lineage(host))
+        for each in payers:
+            each.usage = each.usage or Usage()
             each.touch()
+        return payers
 
     async def admit(self, frame: TaskFrame, holders: list[Host]) -> None:
         """Let a model call begin, once those in flight are unlikely to use up a budget.

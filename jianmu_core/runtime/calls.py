@@ -48,10 +48,10 @@ class SessionCalls:
             return
         scheduler = self._session.scheduler
         delay = call.deadline - time.time()
-        timer = asyncio.get_running_loop().call_later(delay, scheduler.wake_all, call.waiters)
+        timer = asyncio.get_running_loop().call_later(delay, scheduler.wake_all, call.wait_list())
         frame.active += 1
         try:
-            await scheduler.park(frame, call.waiters)
+            await scheduler.park(frame, call.wait_list())
         finally:
             timer.cancel()
             frame.active -= 1

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from jianmu_core.contracts.errors import JianmuError, ToolArgumentError
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.middleware import CallOrigin, ToolInvocation
-from jianmu_core.contracts.models import Usage
+from jianmu_core.contracts.models import ModelResponse
 from jianmu_core.contracts.tools import Tool, ToolContext
-from jianmu_core.contracts.values import copy_value, json_value, state_value
+from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, json_value, state_value
 from jianmu_core.runtime.access import TeamAccess
 from jianmu_core.tools import call_in_thread
 from jianmu_core.tree.calls import DONE, FAILED, NEW, SETTLED, STARTED, WAITING, Call
@@ -23,8 +23,6 @@ from jianmu_core.tree.frame import CURRENT, TaskFrame
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
     from jianmu_core.runtime.session import Session
-
-_ONE_TOOL_CALL = Usage(tool_calls=1)
 
 
 def through(layers: list[Callable[..., Any]], innermost: Callable[[Any], Any]) -> Any:
@@ -100,7 +98,7 @@ class Effects:
     ) -> Coroutine[Any, Any, Any]:
         """Begin a `ctx.call_tool`."""
         call = frame.begin("tool", tool.name)
-        call.label = call_id
+        call.detail = call_id
         use = self._use_through_middleware if self._tool_layers else self._use
         return self.perform(frame, call, use, tool, arguments)
 
@@ -112,7 +110,7 @@ class Effects:
         chain = through(
             self._tool_layers, lambda last: self._use(frame, call, last.tool, last.arguments)
         )
-        result = await chain(ToolInvocation(origin, tool, copy_value(arguments), call.label))
+        result = await chain(ToolInvocation(origin, tool, copy_value(arguments), call.detail))
         return json_value(result, "The tool's result from middleware")
 
     async def _use(
@@ -124,15 +122,17 @@ class Effects:
             raise ToolArgumentError(f"The arguments of {tool.name} must be an object.")
         shown = json_value(arguments, "The tool's arguments")
         # The tool gets a copy, so that it cannot edit what the transcript and the record hold.
-        parsed = copy_value(shown) if tool.parse is None else tool.parse(copy_value(shown))
+        parsed = copy_value(shown)
+        if tool.parse is not None:
+            parsed = tool.parse(parsed)
         asks = tool.needs_approval
-        needs_approval = call.state == NEW and bool(asks(parsed) if callable(asks) else asks)
+        needs_approval = bool(asks and call.state == NEW and (not callable(asks) or asks(parsed)))
         if not self._admit(frame, call, shown, needs_approval):
             await self._await_admission(frame, call)
             if call.settled:
                 return call.value
         if call.token is None:
-            session.budgets.spend(host, _ONE_TOOL_CALL)
+            session.budgets.spend_tool_call(host)
             call.token = session.unique_id()
         ctx = host.runner.ctx
         context = ToolContext(host.id, call.token, ctx.deps, ctx.sandbox)
@@ -163,7 +163,7 @@ class Effects:
 
     async def _await_admission(self, frame: TaskFrame, call: Call) -> None:
         while call.state == WAITING:
-            await self._session.scheduler.park(frame, call.waiters)
+            await self._session.scheduler.park(frame, call.wait_list())
         await self._session.calls.pass_gate(frame)
 
     def _note_start(self, host: Host, call: Call, retry_safe: bool) -> None:
@@ -204,7 +204,7 @@ class Effects:
         session = self._session
         while call.task is not None:
             # An attempt that raised has left it running.
-            await session.scheduler.park(frame, call.waiters)
+            await session.scheduler.park(frame, call.wait_list())
         if call.state not in SETTLED:
             call.task = frame.task if frame.coroutine.cr_running else asyncio.current_task()
             token = CURRENT.set(frame.inside or frame.make_inside())
@@ -232,7 +232,8 @@ class Effects:
                 await self._journal.flush()
         if call.state == FAILED:
             raise call.recorded_error(frame)
-        return call.value if call.kind == "model" else copy_value(call.value)
+        is_shared = call.kind == "model" or type(call.value) not in MUTABLE_TYPES
+        return call.value if is_shared else copy_value(call.value)
 
     def _record(
         self, frame: TaskFrame, call: Call, state: str, value: Any, error: BaseException | None
@@ -246,7 +247,12 @@ class Effects:
         if call.started_at is not None:
             host: Any = frame.runner.agent
             duration, call.started_at = time.time() - call.started_at, None
-            self._journal.emit("tool_finished", host, (_finished, call, value, duration))
+            if call.kind != "model":
+                self._journal.emit("tool_finished", host, (_finished, call, value, duration))
+            elif state == DONE:
+                self._journal.emit(
+                    "model_completed", host, (_completed, call.detail, value, duration)
+                )
         frame.save(call)
 
 
@@ -266,7 +272,7 @@ def _started(call: Call, arguments: Any) -> dict[str, Any]:
     return {
         "name": call.target,
         "kind": call.kind,
-        "call_id": call.label or call.token,
+        "call_id": call.detail or call.token,
         "arguments": arguments,
     }
 
@@ -276,10 +282,22 @@ def _finished(call: Call, value: Any, duration: float) -> dict[str, Any]:
     return {
         "name": call.target,
         "kind": call.kind,
-        "call_id": call.label or call.token,
+        "call_id": call.detail or call.token,
         "result": None if failed else _shown(value),
         "error": value.text if failed else None,
-        "duration": duration,
+        "duration": round(duration, 6),
+    }
+
+
+def _completed(client: Any, response: ModelResponse, duration: float) -> dict[str, Any]:
+    return {
+        "model": str(getattr(client, "model", None) or type(client).__name__),
+        "content": response.content,
+        "tool_calls": [call.name for call in response.tool_calls],
+        "input_tokens": response.usage.input_tokens,
+        "output_tokens": response.usage.output_tokens,
+        "cost": response.usage.cost,
+        "duration": round(duration, 6),
     }
 
 

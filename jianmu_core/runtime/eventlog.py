@@ -65,7 +65,10 @@ def _entry(note: Note) -> list[Any]:
         text = value if type(value) is str else dumps(value).decode("utf-8", "surrogatepass")
         if len(text) > LOGGED_TEXT:
             fields = {**fields, name: text[:LOGGED_TEXT], "truncated": True}
-    return [*note[:5], fields]
+    event_type, agent_id, created_at, request_id, run, _ = note
+    # A job's request usually goes by its agent's id, which is a tenth of an entry.
+    request = request_id == agent_id or request_id
+    return [event_type, agent_id, round(created_at, 6), request, run, fields]
 
 
 def read_events(
@@ -96,7 +99,7 @@ def _events_in(rows: list[Record], session_id: str, after: int) -> Iterable[Agen
             if number > after:
                 event_type, agent_id, created_at, request_id, run, payload = entry
                 payload.update(session_id=session_id, agent_id=agent_id, number=number)
-                payload.update(request_id=request_id, run=run)
+                payload.update(request_id=agent_id if request_id is True else request_id, run=run)
                 yield AgentEvent(
                     event_type, agent_id, payload, created_at, f"{session_id}:{number}"
                 )

@@ -136,7 +136,10 @@ class AgentRuntime(RuntimeBase):
 
     def get_profile(self, agent_id: str) -> AgentProfile:
         """An agent's profile. It works inside `build_tree` for the agent being built."""
-        directory = self._session(reading=True).directory
+        directory = (self._open_session or self._session()).directory
+        host = directory.loaded.get(agent_id)
+        if host is not None:
+            return host.profile
         return directory.building.get(agent_id) or directory.get(agent_id).profile
 
     def list_agents(self) -> list[AgentProfile]:

@@ -193,6 +193,13 @@ class Host:
         cause = (self.request_id, self.ask_seq) if self.serves_its_request else (None, 0)
         return Timer(self.id, at, *cause, self.attached_to)
 
+    def spent(self) -> Usage:
+        """What it and its descendants have spent so far."""
+        total = Usage()
+        if self.usage is not None:
+            total.add(self.usage)
+        return total
+
     def in_hand(self) -> list[Message]:
         """The messages that its run has taken."""
         return [message for _, hand in self.runner.hands for message in hand]
@@ -248,6 +255,9 @@ class Host:
 
     def forget(self, record: CallRecord) -> None:
         self.session.calls.forget(self, record)
+
+    def has_mail(self) -> bool:
+        return bool(self.mailbox.queue)
 
     def take(self, match: Match | None = None, after: int = 0) -> Message | None:
         mailbox, session = self.mailbox, self.session

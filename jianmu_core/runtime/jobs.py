@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +53,7 @@ async def wait(session: Session, job: Job) -> RunResult:
     future = session.new_waiter()
     job.waiters.append(future)
     with contextlib.nullcontext() if session.options.auto_start else session.scheduler.driving():
+        session.scheduler.hurry()
         try:
             failure = await future
         finally:
@@ -62,4 +62,4 @@ async def wait(session: Session, job: Job) -> RunResult:
     if failure is not None:
         raise failure.error()
     host = job.host
-    return RunResult(host.id, host.state, dataclasses.replace(host.usage or Usage()))
+    return RunResult(host.id, host.state, host.spent())

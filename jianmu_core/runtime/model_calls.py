@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jianmu_core.contracts.errors import ModelError
 from jianmu_core.contracts.middleware import CallOrigin, ModelInvocation
 from jianmu_core.contracts.models import ModelClient, ModelDelta, ModelRequest, ModelResponse, Usage
-from jianmu_core.contracts.values import state_value
+from jianmu_core.contracts.values import stored_response
 from jianmu_core.runtime.effects import through
 from jianmu_core.runtime.eventlog import LOGGED_TEXT
 from jianmu_core.runtime.events import event_of
@@ -35,46 +35,21 @@ def call_model(
     )
 
 
-async def _ask(
-    frame: TaskFrame, call: Call, session: Session, client: Any, request: ModelRequest, stream: bool
-) -> ModelResponse:
-    started = time.time()
-    answer = await _pay_for(session, frame, call, client, request, stream)
-    return _accept(session, frame, client, answer, started)
-
-
 async def _ask_through_middleware(
     frame: TaskFrame, call: Call, session: Session, client: Any, request: ModelRequest, stream: bool
 ) -> ModelResponse:
-    started = time.time()
     host: Any = frame.runner.agent
     chain = through(
         session.effects.model_layers,
-        lambda last: _pay_for(session, frame, call, last.client, last.request, stream),
+        lambda last: _ask(frame, call, session, last.client, last.request, stream),
     )
     origin = CallOrigin(host.profile, host.run, host.request_id)
-    answer = _checked(await chain(ModelInvocation(origin, client, request)))
-    return _accept(session, frame, client, answer, started)
+    call.detail, call.started_at = client, time.time()
+    return stored_response(_checked(await chain(ModelInvocation(origin, client, request))))
 
 
-def _accept(
-    session: Session, frame: TaskFrame, client: Any, answer: ModelResponse, started: float
-) -> ModelResponse:
-    response: ModelResponse = state_value(answer, "The model's response")
-    host: Any = frame.runner.agent
-    session.journal.emit(
-        "model_completed", host, (_completed, client, response, time.time() - started)
-    )
-    return response
-
-
-async def _pay_for(
-    session: Session,
-    frame: TaskFrame,
-    call: Call,
-    client: Any,
-    request: ModelRequest,
-    stream: bool,
+async def _ask(
+    frame: TaskFrame, call: Call, session: Session, client: Any, request: ModelRequest, stream: bool
 ) -> ModelResponse:
     host: Any = frame.runner.agent
     if session.scheduler.overdue():
@@ -85,11 +60,12 @@ async def _pay_for(
     holders = budgets.holders(host)
     # It has no row yet, but `explain` should show it.
     frame.record.open[call.key] = call
-    host.touch()
+    if host not in session.journal.hosts:
+        host.touch()
     if holders:
         await budgets.admit(frame, holders)
         host.touch()
-    call.state = STARTED
+    call.state, call.detail, call.started_at = STARTED, client, time.time()
     session.effects.in_flight.add(call)
     frame.active += 1
     if frame.blocked:
@@ -99,15 +75,14 @@ async def _pay_for(
             response = await _streamed(session, host, client, request)
         else:
             response = _checked(await client.complete(request))
-        spent = response.usage or Usage()
-        budgets.charge(host, Usage(spent.input_tokens, spent.output_tokens, spent.cost, 0, 1))
+        budgets.charge_model_call(host, response.usage or Usage())
     finally:
         frame.active -= 1
         if frame.blocked:
             session.scheduler.recount(frame)
         if holders:
             budgets.leave(holders)
-    return response
+    return stored_response(response)
 
 
 class _Stream:
@@ -175,15 +150,3 @@ def _checked(response: object) -> ModelResponse:
     if not isinstance(response, ModelResponse):
         raise TypeError(f"A model client must give a ModelResponse, not {type(response).__name__}.")
     return response
-
-
-def _completed(client: ModelClient, response: ModelResponse, duration: float) -> dict[str, Any]:
-    return {
-        "model": str(getattr(client, "model", None) or type(client).__name__),
-        "content": response.content,
-        "tool_calls": [call.name for call in response.tool_calls],
-        "input_tokens": response.usage.input_tokens,
-        "output_tokens": response.usage.output_tokens,
-        "cost": response.usage.cost,
-        "duration": duration,
-    }

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.runtime.timers import Timers
+from jianmu_core.tree.calls import Waiters
 from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
 
 if TYPE_CHECKING:
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
 
 # One pass of the loop can hold a slice served on a caller's behalf and the scheduler's own.
 SLICE = 0.002
-
-Waiters = list[tuple[asyncio.Future[None], TaskFrame]]
+_TWO_SLICES = 2 * SLICE
 
 
 class Scheduler:
@@ -80,7 +80,8 @@ class Scheduler:
         """Whether work that never suspends has kept the loop for a whole slice."""
         if not self.kicked:
             self.kick()
-        return not 0 <= self.slice_end - time.time() <= 2 * SLICE
+        # The upper bound is for a clock that was set back.
+        return not 0 <= self.slice_end - time.time() <= _TWO_SLICES
 
     def hurry(self) -> None:
         """Serve a slice now, which saves a caller who is about to wait two trips of the loop."""

@@ -66,7 +66,7 @@ class Session:
         self.stopped: BaseException | None = None
         self._waiters: list[asyncio.Future[Any]] = []
         self._tidy_above = 16
-        self._token = options.id_factory().replace("-", "")
+        self._token = options.id_factory().replace("-", "")[-24:]
         self._ids = 0
         self._request_screens = extensions.overriding("on_request")
 

@@ -155,6 +155,9 @@ class Watch:
                 self._sweep()
                 if scheduler.is_idle():
                     self._on_idle()
+                else:
+                    # What the sweep settled need not wait for another trip of the loop.
+                    session.journal.commit_now()
 
     def _resolve_all(
         self, futures: list[asyncio.Future[None]] | dict[asyncio.Future[None], None]

@@ -63,6 +63,9 @@ class Owner(Protocol):
     def forget(self, record: CallRecord) -> None:
         """Withdraw whatever the calls of a dropped record still wait for."""
 
+    def has_mail(self) -> bool:
+        """Whether any mail waits."""
+
     def take(self, match: Match | None = None, after: int = 0) -> Message | None:
         """Take the next message with a `seq` above *after* that *match* accepts."""
 

@@ -82,6 +82,9 @@ class Alone:
     def forget(self, record: CallRecord) -> None:
         """No call can be waiting."""
 
+    def has_mail(self) -> bool:
+        return False
+
     def take(self, match: Match | None = None, after: int = 0) -> Message | None:
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from jianmu_core.contracts.codec import from_json, to_json
@@ -23,8 +22,12 @@ DONE: Final = "done"
 FAILED: Final = "failed"
 SETTLED = (DONE, FAILED)
 
+_VOID = -1
+"""The `raised_at` of a call that was discarded, and whose outcome no longer counts."""
+
 PROGRESS = "progress"
 OUTSIDE_EFFECTS = ("effect", "tool")
+_WHILE_UNSETTLED = ("token", "deadline", "retry_safe", "arguments", "approval_id", "raised_at")
 
 
 class CallOutcome(NamedTuple):
@@ -37,13 +40,15 @@ class CallOutcome(NamedTuple):
     error: str | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Call:
-    """One `ctx` call. `value` is its result, or its `Failure`."""
+Waiters = list[tuple[asyncio.Future[None], "TaskFrame"]]
 
-    key: int | str
-    kind: str
-    target: str
+
+class Call:
+    """One `ctx` call. `value` is its result, or its `Failure`.
+
+    Most calls need few of these fields, so the defaults stay on the class.
+    """
+
     state: str = NEW
     value: Any = None
     token: Any = None
@@ -55,12 +60,30 @@ class Call:
     raised_at: int | None = None
     """How many calls its node had made when it was given this one's error."""
     # The rest lives only in this process.
-    discarded: bool = False
-    label: str | None = None
+    detail: Any = None
+    """For its events: the id that the model gave a tool call, or a model call's client."""
     started_at: float | None = None
     error: BaseException | None = None
     task: asyncio.Task[Any] | None = None
-    waiters: list[tuple[asyncio.Future[None], TaskFrame]] = field(default_factory=list)
+    waiters: Waiters | None = None
+
+    def __init__(self, key: int | str, kind: str, target: str) -> None:
+        self.key = key
+        self.kind = kind
+        self.target = target
+
+    @classmethod
+    def done(cls, key: int | str, kind: str, target: str, value: Any) -> Call:
+        """A call that has its result."""
+        call = cls(key, kind, target)
+        call.state, call.value = DONE, value
+        return call
+
+    def wait_list(self) -> Waiters:
+        """The list on which a task waits for this call to move on."""
+        if self.waiters is None:
+            self.waiters = []
+        return self.waiters
 
     @property
     def settled(self) -> bool:
@@ -87,21 +110,15 @@ class Call:
         head = [self.key, self.kind, self.target, self.state, value]
         if self.state == DONE:
             return head
-        return [
-            *head,
-            self.token,
-            self.deadline,
-            self.retry_safe,
-            self.arguments,
-            self.approval_id,
-            self.raised_at,
-        ]
+        return [*head, *(getattr(self, name) for name in _WHILE_UNSETTLED)]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> Call:
         """The reverse of `to_json`."""
-        call = cls(*data)
-        call.value = Failure(*call.value) if call.state == FAILED else from_json(call.value)
+        key, kind, target, state, value, *rest = data
+        call = cls(key, kind, target)
+        call.state, call.value = state, Failure(*value) if state == FAILED else from_json(value)
+        vars(call).update(zip(_WHILE_UNSETTLED, rest, strict=False))
         return call
 
 
@@ -120,17 +137,19 @@ class CallRecord:
 
     def save(self, call: Call) -> None:
         """Put *call*, as it is now, into the next commit."""
-        if call.discarded:
-            return
-        if call.raised_at is not None and call.state == DONE:
-            # The calls that followed its error, in an except or finally block, are now void.
-            self._discard_from(call.raised_at)
-            call.raised_at = None
-        self.calls[call.key] = self.changed[call.key] = call
+        if call.raised_at is not None:
+            if call.raised_at == _VOID:
+                return
+            if call.state == DONE:
+                # The calls that followed its error, in an except or finally block, are now void.
+                self._discard_from(call.raised_at)
+                call.raised_at = None
+        key = call.key
+        self.calls[key] = self.changed[key] = call
         if call.state not in SETTLED:
-            self.open[call.key] = call
+            self.open[key] = call
         elif self.open:
-            self.open.pop(call.key, None)
+            self.open.pop(key, None)
 
     def reopen(self, error: BaseException) -> None:
         """Let the call that raised *error* be tried again, unless that could repeat an effect."""
@@ -143,7 +162,7 @@ class CallRecord:
 
     def _discard_from(self, number: int) -> None:
         for key in [key for key in self.calls if _number_of(key) >= number]:
-            self.calls.pop(key).discarded = True
+            self.calls.pop(key).raised_at = _VOID
             self.open.pop(key, None)
             self.changed[key] = None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from jianmu_core.contracts.errors import CallRefusedError, ConfigError
@@ -10,11 +10,12 @@ from jianmu_core.contracts.messages import Message, MessageEnvelope
 from jianmu_core.contracts.models import ModelClient, ModelRequest, ModelResponse, Usage
 from jianmu_core.contracts.profiles import Constraints
 from jianmu_core.contracts.tools import Tool
-from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
+from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value, stored_message
 from jianmu_core.tree.agent import Agent, Calls
-from jianmu_core.tree.calls import DONE, PROGRESS, Call
+from jianmu_core.tree.calls import PROGRESS
 from jianmu_core.tree.draft import Draft
 from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame, TaskFrame
+from jianmu_core.tree.values import HISTORY
 
 if TYPE_CHECKING:
     from jianmu_core.tree.runner import ReactiveRunner
@@ -179,6 +180,11 @@ class RunContext:
     def take_messages(self) -> list[Message]:
         """Take all waiting mail into the hand and the history."""
         frame = self._frame()
+        # Finding no mail is not recorded. On replay, the next call's record shows that none came.
+        earlier = frame.record.calls.get(frame.count) if frame.record is not None else None
+        took_some = self.runner.agent.has_mail() if earlier is None else earlier.kind == "take"
+        if not took_some:
+            return []
         taken = frame.once("take", "", self.runner.take_all, frame.node)
         if not taken:
             return []
@@ -198,24 +204,30 @@ class RunContext:
         saved = self._task_frame("progress").record.calls.get(PROGRESS)
         return None if saved is None else copy_value(saved.value)
 
-    def save_progress(self, progress: Any) -> None:
+    def save_progress(self, progress: Any, history: Sequence[Message] = ()) -> None:
         """Publish this node's state writes, and replace its record of calls with *progress*.
 
-        A node that starts again must read `ctx.progress` and continue from that point.
+        *history* is appended to `state["messages"]` in the same step. A node that starts again
+        must read `ctx.progress` and continue from that point.
         """
-        frame = self._task_frame("save_progress")
-        frame.check_caller()
-        stored = state_value(progress, "A node's progress")
-        if frame.active or frame.blocked:
+        frame, runner = self._task_frame("save_progress"), self.runner
+        if frame.over or frame.active or frame.blocked or not frame.coroutine.cr_running:
+            frame.check_caller()
             raise CallRefusedError("ctx.save_progress needs every earlier ctx call to have ended.")
-        runner = self.runner
+        if type(progress) is not str:
+            progress = state_value(progress, "A node's progress")
+        added = list(map(stored_message, history))
         if frame.draft is not None:
             runner.state.publish(frame.draft)
             frame.draft = None
-            if runner.look_back is not None and runner.look_back.stale:
+        if added:
+            runner.state.committed.extend_history(added)
+        runner.restart_record(frame, progress)
+        if runner.look_back is not None:
+            if added:
+                runner.look_back.changed(HISTORY, frame.node)
+            if runner.look_back.stale:
                 runner.agent.signal()
-        runner.restart_record(frame)
-        frame.save(Call(PROGRESS, PROGRESS, "", DONE, stored))
 
     def _node(self) -> Any:
         frame = CURRENT.get()

@@ -78,7 +78,7 @@ class Frame:
         if keep_calls and self.made:
             record = self.runner.record_of(self.node)
             for number, kind, target, result in self.made:
-                record.save(Call(number, kind, target, DONE, result))
+                record.save(Call.done(number, kind, target, result))
         self.made.clear()
         self.draft = self.record = None
         self.count = 0

@@ -42,7 +42,7 @@ class Node(Behaviour):
     state_manager: StateManager
     tree_runner: ReactiveRunner | None = None
     tree_index = -1
-    branch: tuple[tuple[int, int], ...] = ()
+    parallel_branch: tuple[tuple[int, int], ...] = ()
     """For each `Parallel` above it, that node's index and the number of this branch."""
     tick_at: float | None = None
     """The Unix time at which to tick it again while it is RUNNING."""

@@ -20,7 +20,7 @@ from jianmu_core.contracts.messages import Message
 from jianmu_core.tree import position
 from jianmu_core.tree.agent import Owner
 from jianmu_core.tree.alone import Alone
-from jianmu_core.tree.calls import CallRecord
+from jianmu_core.tree.calls import PROGRESS, Call, CallRecord
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame, TaskFrame
 from jianmu_core.tree.look_back import LookBack
@@ -140,7 +140,7 @@ class ReactiveRunner:
             index,
         )
         if branch:
-            node.branch = branch
+            node.parallel_branch = branch
         if node.conversational:
             self.conversational = True
         if WaitMessage in type(node).__mro__:
@@ -259,16 +259,17 @@ class ReactiveRunner:
             record = self.records[node.tree_index] = CallRecord()
         return record
 
-    def restart_record(self, frame: TaskFrame) -> None:
-        """Forget the calls of a node that goes on."""
+    def restart_record(self, frame: TaskFrame, progress: Any) -> None:
+        """Replace the calls of a node that goes on with its progress."""
         record = frame.record
+        saved = record.calls.get(PROGRESS) or Call.done(PROGRESS, PROGRESS, "", None)
+        saved.value = progress
         if record.open or record.stored:
             self.drop_record(frame.node.tree_index)
-            frame.record = self.record_of(frame.node)
-        else:
-            record.calls.clear()
-            record.changed.clear()
+            record = frame.record = self.record_of(frame.node)
+        record.calls, record.changed = {PROGRESS: saved}, {PROGRESS: saved}
         frame.count = 0
+        self.agent.touch()
 
     def drop_record(self, index: int) -> None:
         """Forget the calls of one node."""
@@ -302,7 +303,7 @@ class ReactiveRunner:
 
     def _branch_of(self, node: Behaviour | None) -> Sequence[tuple[int, int]]:
         if node is None or isinstance(node, Node):
-            return () if node is None else node.branch
+            return () if node is None else node.parallel_branch
         branch = []
         while (parent := node.parent) is not None:
             if isinstance(parent, Parallel):

@@ -140,9 +140,11 @@ class StateManager:
         """A detached state with today's committed values, which it shares until they are read."""
         copy = StateManager()
         copy.schema = self.schema
-        for key in self.committed.values:
-            value = self.committed.read(key, None)
-            copy.committed.values[key] = value.copy() if type(value) is list else value
+        self.committed.trim_history()
+        copy.committed.values = {
+            key: value.copy() if type(value) is list else value
+            for key, value in self.committed.values.items()
+        }
         return copy
 
     def checkpoint(self) -> dict[str, Any]:

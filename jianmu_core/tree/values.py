@@ -41,8 +41,8 @@ class StateValues:
 
     def read(self, key: str, default: Any) -> Any:
         """The stored value itself, not a copy."""
-        if key == HISTORY:
-            self._trim_history()
+        if key == HISTORY and self.history_limit is not None:
+            self.trim_history()
         return self.values.get(key, default)
 
     def set(self, key: str, value: Any) -> None:
@@ -69,6 +69,13 @@ class StateValues:
         if key != HISTORY:
             self._mark(key, rewrite=False)
 
+    def extend_history(self, messages: list[Any]) -> None:
+        """Add a node's own messages to the history."""
+        if self.history is None:
+            self.extend(HISTORY, messages)
+        else:
+            self.history += messages
+
     def remember(self, message: Any) -> None:
         """Add a received message to the history."""
         history = self.history
@@ -82,9 +89,10 @@ class StateValues:
         limit = self.history_limit
         # Trimming moves the whole list, so it waits for a few items. Readers trim first.
         if limit is not None and len(history) > limit + 32:
-            self._trim_history()
+            self.trim_history()
 
-    def _trim_history(self) -> None:
+    def trim_history(self) -> None:
+        """Drop the messages past the limit."""
         if self.history is None or self.history_limit is None:
             return
         excess = len(self.history) - self.history_limit
@@ -112,7 +120,7 @@ class StateValues:
         """Add the changed rows, whose keys start with *prefix*, to *batch*."""
         changed, self._changed = self._changed or {}, None
         if self.history is not None:
-            self._trim_history()
+            self.trim_history()
             changed.setdefault(HISTORY, False)
         for key, rewrite in changed.items():
             rows = f"{prefix}{key_part(key)}/"

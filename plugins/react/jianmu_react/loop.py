@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,14 +66,16 @@ class Turn:
         self._offered: tuple[Any, ...] = ()
         self._last_calls: list[ToolCall] = []
 
-    def save(self) -> None:
-        """Commit what was added to the transcript, and read it back."""
-        self._save_progress()
+    def save(self, messages: Sequence[Message] = ()) -> None:
+        """Commit what was added to the transcript, and then *messages*, and read them back."""
+        self._save_progress(messages)
         self._node.catch_up()
 
-    def _save_progress(self) -> None:
+    def _save_progress(self, messages: Sequence[Message]) -> None:
+        if self._node.parallel_branch:
+            messages = [self._node.marked(message) for message in messages]
         # Text is the cheapest value to store, and this is stored twice in every step.
-        self._ctx.save_progress(f"{self._steps} {self._errors} {self._repeats}")
+        self._ctx.save_progress(f"{self._steps} {self._errors} {self._repeats}", messages)
 
     async def run(self) -> Ending:
         """Carry on from wherever the transcript stands."""
@@ -103,8 +106,7 @@ class Turn:
             self._steps += 1
             if response.tool_calls:
                 calls = with_distinct_ids(response.tool_calls, len(conversation.window.messages))
-                self._record(response, calls, {})
-                self._save_progress()
+                self._save_progress((_said(response, calls, {}),))
             elif (ending := self._judge(response)) is not None:
                 return ending
 
@@ -163,11 +165,8 @@ class Turn:
         self.save()
         return True
 
-    def _record(
-        self, response: ModelResponse, calls: list[ToolCall], marks: dict[str, Any]
-    ) -> None:
-        content = "" if response.content is None else response.content
-        self._node.remember(Message(content, None, "assistant", marks, calls, None, response.extra))
+    def _record(self, response: ModelResponse, marks: dict[str, Any]) -> None:
+        self._node.remember(_said(response, [], marks))
 
     def _take_results(
         self, calls: list[ToolCall], runnable: list[ToolCall], outcomes: list[Any]
@@ -176,15 +175,16 @@ class Turn:
         ending = None
         if len(runnable) < len(calls):
             ending = self._take_final_answer(calls, results)
+        if ending is not None:
+            for result in results:
+                self._node.remember(result)
+            return ending
         failures = 0
         for result in results:
             failures += "is_error" in result.metadata
-            self._node.remember(result)
-        if ending is not None:
-            return ending
         self._errors = 0 if failures < len(results) else self._errors + 1
         self._count_repeats(calls)
-        self.save()
+        self.save(results)
         if failures and (halt := first_halt(outcomes)):
             # Once the cause is fixed, the model reads the error and can call the tool again.
             raise halt
@@ -230,7 +230,7 @@ class Turn:
         output, content = self._node.output, response.content
         answer = None if is_blank(content) else content
         if response.finish_reason == "refusal" and (answer is None or output is not None):
-            self._record(response, [], {})
+            self._record(response, {})
             return self._failed(f"the model refused: {as_text(answer or 'it gave no reason')}")
         complaint = self._complaint(response, answer)
         if complaint is None and answer is not None and output is not None:
@@ -243,12 +243,12 @@ class Turn:
             if response.finish_reason == "length":
                 marks["finish_reason"] = "length"
                 logger.warning("The answer of agent %r hit the output limit.", self._ctx.agent_id)
-            self._record(response, [], marks)
+            self._record(response, marks)
             return Ending(answer, None, self._conversation.turn)
         if complaint is _EMPTY and self._was_told(_EMPTY):
-            self._record(response, [], {})
+            self._record(response, {})
             return self._failed("the model gave an empty reply twice, where an answer was expected")
-        self._record(response, [], {"rejected": True})
+        self._record(response, {"rejected": True})
         self._node.remember(note(complaint))
         self._errors += 1
         self.save()
@@ -285,3 +285,8 @@ class Turn:
 
     def _failed(self, reason: str) -> Ending:
         return Ending(None, reason, self._conversation.turn)
+
+
+def _said(response: ModelResponse, calls: list[ToolCall], marks: dict[str, Any]) -> Message:
+    content = "" if response.content is None else response.content
+    return Message(content, None, "assistant", marks, calls, None, response.extra)

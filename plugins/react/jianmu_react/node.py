@@ -189,7 +189,7 @@ class LLMNode(AsyncNode):
                 builder = runtime.context_builder
             elif not hasattr(builder, "transform"):
                 builder = _or_hold(runtime.resolve_context_builder, builder)
-            self._conversation = Conversation(settings, builder, self.branch)
+            self._conversation = Conversation(settings, builder, self.parallel_branch)
         return self._conversation
 
     @property
@@ -205,18 +205,23 @@ class LLMNode(AsyncNode):
     @property
     def branch_suffix(self) -> str:
         """Text that tells this branch of a `Parallel` from the others."""
-        return "".join(f".{fork}-{side}" for fork, side in self.branch)
+        return "".join(f".{fork}-{side}" for fork, side in self.parallel_branch)
 
     def catch_up(self) -> None:
         """Read what is new in the transcript."""
         self.conversation.follow(self.state_manager.view(TRANSCRIPT, ()))
 
     def remember(self, message: Message) -> None:
-        """Add to the transcript. Under a `Parallel`, the other branches will not see it."""
-        if self.branch:
-            metadata = {**message.metadata, "branch": self.branch}
-            message = dataclasses.replace(message, metadata=metadata)
-        self.state_manager.append(TRANSCRIPT, message)
+        """Add to the transcript."""
+        self.state_manager.append(TRANSCRIPT, self.marked(message))
+
+    def marked(self, message: Message) -> Message:
+        """*message* as it is stored. Under a `Parallel`, the other branches will not see it."""
+        if not self.parallel_branch:
+            return message
+        return dataclasses.replace(
+            message, metadata={**message.metadata, "branch": self.parallel_branch}
+        )
 
     def read_mail(self) -> None:
         """Take the waiting mail, unless that is another node's job."""
