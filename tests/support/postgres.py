@@ -10,6 +10,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psycopg
+
 from tests.support import unavailable
 
 PASSWORD = "s3cret-of-the-tests"
@@ -104,3 +106,12 @@ def server():
 def fresh_url(dsn):
     """The URL of a new, empty store in a schema of its own."""
     return f"{dsn}{'&' if '?' in dsn else '?'}schema=test_{uuid.uuid4().hex}"
+
+
+def sql(url, statement, *parameters):
+    """Run a statement in the schema of a `fresh_url`, as an administrator would. Gives its rows."""
+    dsn, _, rest = url.rpartition("schema=")
+    with psycopg.connect(dsn[:-1], autocommit=True) as connection:
+        connection.execute(f"SET search_path = {rest.partition('&')[0]}")
+        cursor = connection.execute(statement, parameters or None)
+        return cursor.fetchall() if cursor.description else []
