@@ -11,7 +11,8 @@ import re
 import shlex
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
+from collections import Counter
+from collections.abc import Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -87,6 +88,16 @@ def one_line(value: object, width: int = 100) -> str:
     text = value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
     excerpt = " ".join(safe(text[: width * 4]).split())
     return excerpt if len(excerpt) <= width else excerpt[: width - 1] + "…"
+
+
+GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def short_names(roles: Mapping[str, str]) -> dict[str, str]:
+    """Names such as `scout-60c8` for the generated ids in *roles*, longer where two would clash."""
+    names = {id_: f"{role}-{id_[:4]}" for id_, role in roles.items() if GENERATED_ID.fullmatch(id_)}
+    uses = Counter([*names.values(), *roles])
+    return {id_: name + id_[4:8] if uses[name] > 1 else name for id_, name in names.items()}
 
 
 def plain(value: Any) -> Any:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from jianmu_core.cli.kit import one_line, safe, say
+from jianmu_core.cli.kit import one_line, safe, say, short_names
 from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.contracts.messages import USER
 from jianmu_core.runtime.front import AgentRuntime
@@ -96,7 +96,7 @@ class Progress:
         self._live.update(Group(*lines, spinner), refresh=True)
 
     def _name(self, agent_id: str | None) -> str:
-        return self._names.get(agent_id or "") or safe(agent_id)
+        return safe(self._names.get(agent_id or "", agent_id))
 
     def _handle(self, event: AgentEvent) -> None:
         kind, payload, agent_id = event.event_type, event.payload, event.agent_id or ""
@@ -106,8 +106,7 @@ class Progress:
                 say(f"{self._name(agent_id)} to you: {one_line(payload['content'], 2000)}")
         elif kind == "agent_created":
             self._totals["agent"] += 1
-            if payload["role"] not in agent_id:
-                self._names[agent_id] = safe(f"{payload['role']}-{agent_id[:4]}")
+            self._names |= short_names({agent_id: payload["role"]})
             if payload["parent_id"] and payload["task"] is not None:
                 self._line(agent_id, f"started on {one_line(payload['task'])}")
         elif kind == "agent_killed":

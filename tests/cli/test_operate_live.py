@@ -86,8 +86,8 @@ def state_of(team, agent_id, key):
 async def test_each_command_that_why_suggests_releases_its_wait(team, cli):
     team.spawn("poster", ["free"] * 2, constraints=BudgetSpec(max_tool_calls=1), agent_id="spent")
     team.spawn("poster", ["news"], agent_id="careful")
-    team.runtime.pause(team.spawn("echo", agent_id="paused one"))
-    await team.send("later", to_agent_id="paused one")
+    team.runtime.pause(team.spawn("echo", agent_id="-paused one"))
+    await team.send("later", to_agent_id="-paused one")
     team.spawn("echo", agent_id="quiet")
     team.runtime.enqueue_internal_message("quiet", "psst", wake=False)
     listener = team.spawn("listener")
@@ -100,7 +100,7 @@ async def test_each_command_that_why_suggests_releases_its_wait(team, cli):
 
     assert state_of(team, "spent", "output") == ["posted", "posted"]
     assert state_of(team, "careful", "output") == ["posted"]
-    assert state_of(team, "paused one", "heard") == ["later"]
+    assert state_of(team, "-paused one", "heard") == ["later"]
     assert state_of(team, "quiet", "heard") == ["psst"]
     assert [(w.agent_id, w.kind) for w in (await team.runtime.explain()).waits] == [
         (listener, "forever")
@@ -117,6 +117,8 @@ async def test_why_for_one_agent_follows_its_asks_and_a_crowd_is_summed_up(team,
         ("boss", "ask"),
         ("slow", "pause"),
     ]
+    team.spawn("echo", agent_id="free")
+    assert "Agent 'free' is created, and waits for nothing." in await cli("why", "free")
     assert "Not shown: 197 more waits (197 mail)" in await cli("why")
 
 
@@ -151,6 +153,7 @@ async def test_an_agent_is_found_by_short_name_or_role_but_never_by_guessing(tea
     assert "fits 2 agents" in await cli("kill", "echo", code=2)
     assert (await cli("kill", f"echo-{generated[:4]}", "--json"))["applied"] is True
     assert (await cli("log", f"echo-{generated[:4]}", "-n", "1")).endswith(" was killed\n")
+    assert (await cli("log", "-n", "1")).endswith(f" echo-{generated[:4]} was killed\n")
     assert await cli("pause", "listener") == f"Paused listener-{listener[:4]}.\n"
     assert [each.id for each in team.runtime.list_agents()] == ["worker-10", listener]
     assert team.runtime.get_host(listener).status == "paused"
@@ -173,7 +176,7 @@ async def test_a_denial_tells_the_agent_why_and_a_dead_letter_goes_to_another_ag
     await cli("deny", (await team.runtime.approvals())[0].id, "not true")
     assert state_of(team, "spare", "heard") == ["parcel"]
     assert state_of(team, "poster", "output").endswith("denied: not true")
-    assert "open in another runtime" in await cli("sessions", "delete", "default", code=4)
+    assert "is live, so nothing was deleted" in await cli("sessions", "delete", "default", code=4)
 
 
 async def test_text_from_agents_stays_text_in_the_terminal(team, cli):
@@ -184,6 +187,18 @@ async def test_text_from_agents_stays_text_in_the_terminal(team, cli):
         shown = await cli(*command.split())
         assert "[bold red]loud[/]" in shown, command
         assert all(each.isprintable() or each == "\n" for each in shown), command
+
+
+async def test_the_arguments_to_approve_are_shown_as_the_json_that_they_are(team, cli):
+    team.spawn("poster", ["one\u2028line"])
+    shown = (await cli("approvals")).split("\n")
+    assert json.loads("".join(shown[1:4])) == {"text": "one\u2028line"}
+
+
+async def test_export_takes_the_session_as_every_other_command_does(team, cli):
+    team.spawn("echo")
+    assert (await cli("sessions", "export", "--session", "default", "--json"))["hosts"]
+    assert "Name one" in await cli("sessions", "export", "a", "--session", "default", code=2)
 
 
 async def test_log_finds_one_agents_entries_far_back_and_then_follows(team, cli, url):  # noqa: F811

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 import time
 from dataclasses import asdict
 from typing import Any
 
 from jianmu_core import USER, AgentEvent, AgentInfo, Approval, Client, NodeInfo, Wait
-from jianmu_core.cli.kit import one_line, plain, safe
+from jianmu_core.cli.kit import GENERATED_ID, one_line, plain, safe, short_names
 from jianmu_studio.graph import MOST_CHANNELS, Graph, channels_of, parents_of
 from jianmu_studio.log_index import WHOLE_TEAM, LogIndex, Mark, recipient_of
 from jianmu_studio.timeline import Lane, timeline_of
@@ -25,7 +24,6 @@ WAITS_SHOWN = 20
 
 _LETTER_TEXT = 4000
 _ONE_LINE = 50
-_GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TEXT_FIELDS = (
     "content",
     "arguments",
@@ -90,16 +88,13 @@ class SessionViews:
         self.client = client
         self.index = LogIndex(client)
         self._drawn: tuple[object, Graph] | None = None
+        self._names: dict[str, str] = {}
 
     def _name(self, agent_id: str) -> str:
-        """An agent with a generated id goes by its role and the start of that id."""
-        role = self.index.roles.get(agent_id)
-        if role is not None and _GENERATED_ID.fullmatch(agent_id):
-            return one_line(f"{role}-{agent_id[:4]}")
-        return "You" if agent_id == USER else agent_id
+        return "You" if agent_id == USER else self._names.get(agent_id, agent_id)
 
     def _renamed(self, text: str) -> str:
-        return safe(_GENERATED_ID.sub(lambda match: self._name(match[0]), text))
+        return safe(GENERATED_ID.sub(lambda match: self._name(match[0]), text))
 
     async def team(self, window: float | None) -> dict[str, Any]:
         """The agents, their graph and timeline, and what waits for a person."""
@@ -109,6 +104,7 @@ class SessionViews:
         waits = (await client.explain()).waits
         approvals, letters = await client.approvals(), await client.dead_letters()
         index.roles.update((each.profile.id, each.profile.role) for each in agents)
+        self._names = short_names(index.roles)
         graph, parents = self._graph_of(agents), parents_of(agents)
         boxes, links = graph.drawing()
         # Waits come most urgent first, so going backwards leaves each agent its most urgent one.
@@ -231,6 +227,8 @@ class SessionViews:
             addresses = [("agent", agent_id), *channels_of(await client.agent(agent_id))]
         known = index.numbers(addresses) if index.progress == 1 else []
         numbers = [n for n in known if n > after and (before is None or n < before)]
+        if numbers:
+            self._names = short_names(index.roles)
         entries = [
             self._entry(event)
             for number in numbers[-ENTRIES_AT_ONCE:]

@@ -68,7 +68,7 @@ async def log(
             _show(event, roster, full)
 
     newest = await _newest(client)
-    earlier = await _last_of(client, newest, is_wanted, last)
+    earlier = await _last_of(client, roster, newest, is_wanted, last)
     if target.as_json and not follow:
         kit.print_json([asdict(event) for event in earlier])
     else:
@@ -78,6 +78,7 @@ async def log(
     await target.note_if_stopped()
     if follow:
         async for event in client.follow(newest):
+            roster.learn(event)
             if is_wanted(event):
                 print_event(event)
                 sys.stdout.flush()
@@ -93,10 +94,9 @@ async def _concerning(client: Client, roster: Roster, name: str) -> Callable[[Ag
         agent_id, groups, topics = agent.profile.id, agent.groups, agent.topics
     except UnknownNameError:
         # Only the log remembers an agent that was killed.
-        if not (found := await _last_of(client, await _newest(client), created_it, 1)):
+        if not (found := await _last_of(client, roster, await _newest(client), created_it, 1)):
             raise
         agent_id, groups, topics = found[0].agent_id or "", [], []
-        roster.add(agent_id, found[0].payload["role"])
 
     def concerns(event: AgentEvent) -> bool:
         payload = event.payload
@@ -122,7 +122,7 @@ async def _newest(client: Client) -> int:
 
 
 async def _last_of(
-    client: Client, newest: int, is_wanted: Callable[[AgentEvent], bool], count: int
+    client: Client, roster: Roster, newest: int, is_wanted: Callable[[AgentEvent], bool], count: int
 ) -> list[AgentEvent]:
     """The last *count* wanted events up to number *newest*, read backwards by the page."""
     found: list[AgentEvent] = []
@@ -133,6 +133,8 @@ async def _last_of(
         if not page:
             kit.say("Older events have been cleaned up. `event_log_limit` sets how many are kept.")
             break
+        for event in page:
+            roster.learn(event)
         found += filter(is_wanted, reversed(page))
         newest = start
     return found[:count][::-1]
@@ -140,8 +142,6 @@ async def _last_of(
 
 def _show(event: AgentEvent, roster: Roster, full: bool) -> None:
     payload = event.payload
-    if event.event_type == "agent_created":
-        roster.add(event.agent_id or "", payload["role"])
     headline, colour, detail = _describe(event, roster)
     moment = time.strftime("%H:%M:%S", time.localtime(event.created_at))
     start = (f"{moment} ", DIM), roster.name(event.agent_id or "-"), " "
@@ -168,4 +168,7 @@ def _describe(event: AgentEvent, roster: Roster) -> tuple[str, str | None, Any]:
         recipient = f"group {payload['group_id']}"
     else:
         recipient = f"topic {payload.get('topic')}"
-    return headline.format(**payload, recipient=recipient), colour, payload.get(field or "")
+    detail = payload.get(field or "")
+    if field == "reason" and isinstance(detail, str):
+        detail = roster.renamed(detail)
+    return headline.format(**payload, recipient=recipient), colour, detail

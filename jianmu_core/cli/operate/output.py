@@ -78,7 +78,8 @@ def block(value: Any, indent: str = "    ") -> None:
     text = value
     if not isinstance(value, str):
         text = json.dumps(kit.plain(value), ensure_ascii=False, indent=2)
-    for line in kit.safe(text).splitlines():
+    # Not splitlines, which also breaks at U+2028, in the middle of a JSON string.
+    for line in kit.safe(text).removesuffix("\n").split("\n"):
         show(indent, line)
 
 

@@ -16,8 +16,8 @@ from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import ago, counted, show, status, table
 from jianmu_core.cli.operate.target import Target
 from jianmu_core.client import connect
-from jianmu_core.contracts.errors import ConfigError, FormatError
-from jianmu_core.contracts.stores import MessageStore, SessionInfo, owned_error
+from jianmu_core.contracts.errors import ConfigError, FormatError, SessionOwnedError
+from jianmu_core.contracts.stores import MessageStore, SessionInfo
 from jianmu_core.runtime.front import AgentRuntime
 
 sessions = typer.Typer()
@@ -99,7 +99,9 @@ def delete(
     with kit.opened_store(project, store) as opened:
         for name in names:
             if opened.is_owned(kit.existing_session(opened, name)):
-                raise owned_error(name)
+                raise SessionOwnedError(
+                    f"Session {name!r} is live, so nothing was deleted. Stop its process first."
+                )
         for name in names:
             opened.delete(name)
             if not as_json:
@@ -114,11 +116,16 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file to write, in place of stdout.")
     ] = None,
+    session: kit.SessionOption = None,
     project: kit.ProjectOption = Path(),
     store: kit.StoreOption = None,
     as_json: kit.JsonOption = False,
 ) -> None:
     """Write a snapshot of a session, live or stopped, as JSON."""
+    if session is not None:
+        if name not in (None, session):
+            raise ConfigError(f"Name one session, not {name!r} and {session!r}.")
+        name = session
     with kit.opened_store(project, store) as opened:
         client = connect(opened, kit.existing_session(opened, name))
         snapshot, queued = asyncio.run(client.snapshot()), asyncio.run(client.queued())
@@ -165,7 +172,7 @@ def import_session(
 ) -> None:
     """Make a stopped session from a snapshot. The project's roles must be able to build it."""
     snapshot = _read_snapshot(file)
-    name = session or snapshot["session_id"]
+    name = snapshot["session_id"] if session is None else session
     options = kit.load_project(project, model).options(session_id=name, auto_start=False)
 
     async def restore() -> None:

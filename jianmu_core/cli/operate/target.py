@@ -6,10 +6,9 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import re
+import shlex
 import typing
-from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,14 +19,14 @@ from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, show
 from jianmu_core.client import Client, connect
 from jianmu_core.contracts.errors import ConfigError, unknown_name
+from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.reading import AgentInfo
 
 AGENT_HELP = "An agent's id, its name in `jianmu ps`, or a role that only it has."
 AgentArgument = Annotated[str, typer.Argument(help=AGENT_HELP)]
 
 _OWNER_PATIENCE = 10.0
-_GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SHORT_ID = 4
+_SHORTEST_ID = 4
 
 
 class Roster:
@@ -35,18 +34,13 @@ class Roster:
 
     def __init__(self, agents: list[AgentInfo]) -> None:
         self.agents = {each.profile.id: each for each in agents}
-        self._names: dict[str, str] = {}
-        for each in agents:
-            self.add(each.profile.id, each.profile.role)
-        uses = Counter([*self._names.values(), *self.agents])
-        for agent_id, name in self._names.items():
-            if uses[name] > 1:
-                self._names[agent_id] = f"{name}{agent_id[_SHORT_ID:8]}"
+        self._names = kit.short_names({each.profile.id: each.profile.role for each in agents})
 
-    def add(self, agent_id: str, role: str) -> None:
-        """Learn the name of an agent, such as one that only the log remembers."""
-        if _GENERATED_ID.fullmatch(agent_id):
-            self._names.setdefault(agent_id, f"{role}-{agent_id[:_SHORT_ID]}")
+    def learn(self, event: AgentEvent) -> None:
+        """Note the name of an agent that is new, or that only the log remembers."""
+        agent_id = event.agent_id or ""
+        if event.event_type == "agent_created" and agent_id not in self._names:
+            self._names |= kit.short_names({agent_id: event.payload["role"]})
 
     def name(self, agent_id: str) -> str:
         """What people call an agent."""
@@ -54,7 +48,7 @@ class Roster:
 
     def renamed(self, text: str) -> str:
         """A sentence of the kernel's, with names in place of generated ids."""
-        return _GENERATED_ID.sub(lambda match: self.name(match[0]), text)
+        return kit.GENERATED_ID.sub(lambda match: self.name(match[0]), text)
 
     def find(self, wanted: str) -> AgentInfo:
         """The one agent that has this id, name or role."""
@@ -75,7 +69,7 @@ def goes_by(wanted: str, agent_id: str, role: str) -> bool:
         return True
     # Only generated ids may be cut short: "worker-1" must never reach "worker-10".
     start = wanted.removeprefix(f"{role}-")
-    generated = len(start) >= _SHORT_ID and _GENERATED_ID.fullmatch(agent_id)
+    generated = len(start) >= _SHORTEST_ID and kit.GENERATED_ID.fullmatch(agent_id)
     return bool(generated and agent_id.startswith(start))
 
 
@@ -97,12 +91,18 @@ class Target:
         """The agents, as last committed."""
         return Roster(await self.client.agents())
 
-    def suggest(self, *words: object) -> str:
+    def suggest(self, command: str, *arguments: str, options: Sequence[object] = ()) -> str:
         """A command that reaches the same session."""
-        where = ["--session", self.session]
-        if self.project != Path():
-            where += [str(self.project)] if words == ("resume",) else ["-p", str(self.project)]
-        return kit.command_line(*words, *where, store=self.store)
+        options = [*options, "--session", self.session]
+        if self.project != Path() and command == "resume":
+            arguments += (str(self.project),)
+        elif self.project != Path():
+            options += ["-p", self.project]
+        if any(each.startswith("-") for each in arguments):
+            # Such an id would be read as an option.
+            start = kit.command_line(command, *options, store=self.store)
+            return f"{start} -- {shlex.join(arguments)}"
+        return kit.command_line(command, *arguments, *options, store=self.store)
 
     async def note_if_stopped(self) -> None:
         """Say, on stderr, that what was shown will not change by itself."""

@@ -85,7 +85,7 @@ class _Situation:
                     options += ["--" + field.replace("_", "-"), round(2 * used, 6) or 1]
             if options:
                 name = self.roster.name(holder.profile.id)
-                yield "allow as much again", self.target.suggest("budget", name, *options)
+                yield "allow as much again", self.target.suggest("budget", name, options=options)
 
 
 def _lineage(roster: Roster, agent_id: str | None) -> Iterator[AgentInfo]:
@@ -114,8 +114,11 @@ async def why(
     nodes = {wait.agent_id: wait.node for wait in stored}
     waits = [replace(wait, node=nodes.get(wait.agent_id)) for wait in held]
     waits += [wait for wait in stored if wait.agent_id not in unfit]
+    nobody = "No agent is waiting for anything. An idle one runs when it gets mail."
     if agent is not None:
-        waits = _reached_from(roster.find(agent).profile.id, waits)
+        info = roster.find(agent)
+        waits = _reached_from(info.profile.id, waits)
+        nobody = f"Agent {roster.name(info.profile.id)!r} is {info.status}, and waits for nothing."
     approvals = {each.id: each for each in await client.approvals()}
     situation = _Situation(target, live, roster, approvals, unfit)
     queued = [name for name, _ in await client.queued()]
@@ -133,6 +136,8 @@ async def why(
         )
         return
     _show_summary(situation)
+    if not waits:
+        show("\n", nobody)
     _show_waits(situation, waits, everything)
     if letters:
         show(f"\n{counted(letters, 'message')} could not be handled.")
@@ -184,8 +189,6 @@ def _show_summary(situation: _Situation) -> None:
 
 
 def _show_waits(situation: _Situation, waits: list[Wait], everything: bool) -> None:
-    if not waits:
-        show("\nNo agent is waiting for anything. An idle one runs when it gets mail.")
     seen: Counter[tuple[str, str]] = Counter()
     left_out: Counter[str] = Counter()
     shown = 0

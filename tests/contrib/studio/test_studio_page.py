@@ -259,3 +259,15 @@ async def test_the_command_prints_a_link_and_without_its_token_nothing_is_served
         _, errors = await server.communicate()
     assert b"Traceback" not in errors
     await expect(page.get_by_role("alert")).to_contain_text("not answering")
+
+
+async def test_enter_in_an_input_method_does_not_leave_the_filter(page, team, link):
+    team.spawn("listener", agent_id="老板")
+    await team.runtime.flush()
+    await page.goto(link)
+    box = page.get_by_label("Filter agents")
+    await box.fill("老")
+    await box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    await expect(box).to_be_focused()
+    await box.press("Enter")
+    await expect(box).not_to_be_focused()

@@ -140,3 +140,11 @@ async def test_any_team_is_drawn_in_few_boxes_that_hold_each_agent_once(team, li
     assert {e[end] for e in links for end in ("source", "target")} <= {box["id"] for box in boxes}
     drawn = sum(e["sent"] + e["returned"] for e in links) + sum(b["inner_mail"] for b in boxes)
     assert drawn == len(ids) or len(links) == 120
+
+
+async def test_agents_whose_ids_start_alike_get_different_names(team, link):
+    for start in ("60c8aaaa", "60c8bbbb", "7fe1cccc"):
+        team.spawn("role-1", agent_id=f"{start}-0000-4000-8000-000000000000")
+    await team.runtime.flush()
+    names = [each["name"] for each in (await read(link, "team"))["agents"]]
+    assert names == ["one", "role-1-60c8aaaa", "role-1-60c8bbbb", "role-1-7fe1"]

@@ -45,6 +45,8 @@ export function Roster({ team, selected, select }) {
   }, [reachable?.id]);
 
   function onKeyDown(event) {
+    // In an input method, Enter and the arrows choose among its candidates.
+    if (event.isComposing) return;
     const rows = [...list.current.querySelectorAll("button")];
     const at = rows.indexOf(event.target);
     const moves = { ArrowDown: at + 1, ArrowUp: at - 1, Home: 0, End: rows.length - 1 };
