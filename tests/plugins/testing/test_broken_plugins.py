@@ -187,6 +187,20 @@ async def test_a_sink_that_raises_for_an_unknown_event():
     assert "not JSON serializable" in str(caught.value)
 
 
+async def test_a_sink_that_changes_only_the_events_that_it_knows():
+    class Tidy:
+        @hookimpl
+        def jianmu_event_sinks(self):
+            return [self]
+
+        def handle(self, event):
+            if event.event_type == "message_sent":
+                event.payload.pop("content")
+
+    with breaks("A sink does not change an event"):
+        await EventSinkContract().test_events_are_left_alone({"plugins": [Tidy()]})
+
+
 async def test_a_client_whose_stream_repeats_text():
     @dataclasses.dataclass
     class Stutterer:

@@ -390,6 +390,8 @@ def test_a_function_can_make_the_team():
     [
         ({"replay": "7:during:1"}, "not a trial to replay"),
         ({"replay": "7:after:9999"}, "cannot be replayed"),
+        ({"world": []}, "needs a new world"),
+        ({"world": list}, r"called with \(team, world\)"),
         ({"seeds": 0}, "at least one seed"),
         ({"store": "memory:"}, "sets the option store itself"),
     ],

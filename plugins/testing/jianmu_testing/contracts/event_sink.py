@@ -111,12 +111,17 @@ class EventSinkContract(TeamSuite):
     @rule
     async def test_events_are_left_alone(self, team_options: dict[str, Any]) -> None:
         """A sink does not change an event, since other subscribers get the same object."""
+        payload = {"content": {"cups": [2]}, "session_id": "default", "agent_id": "nobody"}
+        events = [AgentEvent("coffee_brewed", "nobody", payload, 1.0, "event-1")]
+        async with _team({}) as unwatched:
+            unwatched.runtime.subscribe_events(events.append)
+            await _busy_day(unwatched, "first-agent")
+        before = [copy.deepcopy(event.payload) for event in events]
         async with _team(team_options) as team:
-            payload = {"content": {"cups": [2]}, "session_id": "default", "agent_id": "nobody"}
-            event = AgentEvent("coffee_brewed", "nobody", payload, 1.0, "event-1")
-            before = copy.deepcopy(event)
-            team.runtime.emit(event)
-        assert event == before
+            for event in events:
+                team.runtime.emit(event)
+        pairs = zip(events, before, strict=True)
+        assert [event.event_type for event, was in pairs if event.payload != was] == []
 
     @rule
     async def test_it_opens_again(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import traceback
 from typing import Any
 
 from jianmu_core import USER, AgentEvent, connect
+from jianmu_core.cli.kit import short_names
 from jianmu_testing.simulation.clock import START, HangError
 from jianmu_testing.simulation.trial import Trial
 
@@ -15,7 +15,6 @@ REPLAY_VARIABLE = "JIANMU_REPLAY"
 
 _LINES_SHOWN = 40
 _WIDTH = 80
-_UUID = re.compile(r"\b([0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b")
 _STARTED_AGAIN = (
     "The program runs again after a crash, and it started some work twice. Give `run` and `spawn` "
     "an agent_id, and `send` and `ask` a dedupe_key, so that they attach to the first attempt."
@@ -55,13 +54,8 @@ class History:
     def lines(self) -> list[str]:
         """One line for each message, call and failure, and one for the crash."""
         trial = self._trial
-        names = {
-            event.agent_id: f"{event.payload['role']}#{event.agent_id[:4]}"
-            for event in self._events
-            if event.event_type == "agent_created"
-            and event.agent_id
-            and _UUID.fullmatch(event.agent_id)
-        }
+        created = [event for event in self._events if event.event_type == "agent_created"]
+        names = short_names({event.agent_id or "": event.payload["role"] for event in created})
         timed = [
             ((event.created_at or 0) - START, text)
             for event in self._events

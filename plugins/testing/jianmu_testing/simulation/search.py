@@ -45,13 +45,14 @@ def simulate(
     crash_seeds: int = 2,
     jitter: float = 0.1,
     max_commits: int = 2000,
-    replay: str | None = None,
+    replay: str | int | None = None,
     **options: Any,
 ) -> SimulationSummary:
     """Run `await program(team)` under many orders of events, and through a crash at each commit.
 
     After a crash the program is run again from its start, as a restarted process would be. The
-    first trial in which it raises, or would never end, raises `SimulationError`.
+    first trial in which it raises, an agent's `assert` fails, or it would never end, raises
+    `SimulationError`.
 
     Args:
         program: An async function of the open team, and of the world if there is one.
@@ -67,7 +68,7 @@ def simulate(
         **options: Passed on to the team.
     """
     __tracebackhide__ = True
-    _check(program, options)
+    _check(program, world, options)
     scenario = Scenario(program, _opener(team), world, options, jitter, max_commits)
     summary = SimulationSummary()
 
@@ -75,6 +76,8 @@ def simulate(
         __tracebackhide__ = True
         trial = Trial(scenario, plan).run()
         if trial.error is not None:
+            if not trial.commits and (not trial.began or isinstance(trial.error, ConfigError)):
+                raise trial.error  # A mistake in the set-up, which no seed or replay would explain.
             text = explain(trial, Trial(scenario, plan).run(), calm)
             raise SimulationError(text, str(plan), History(trial).lines()) from trial.error
         summary.trials += 1
@@ -82,8 +85,10 @@ def simulate(
         summary.virtual_seconds += trial.clock.elapsed
         return trial
 
-    if replay := replay or os.environ.get(REPLAY_VARIABLE):
-        plan = Plan.parse(replay)
+    if replay is None:
+        replay = os.environ.get(REPLAY_VARIABLE) or None
+    if replay is not None:
+        plan = Plan.parse(str(replay))
         if (trial := run(plan)).commits < plan.commit:
             raise ConfigError(f"Trial {plan} cannot be replayed: it has {trial.commits} commits.")
         return summary
@@ -104,9 +109,17 @@ def simulate(
     return summary
 
 
-def _check(program: object, options: dict[str, Any]) -> None:
+def _check(program: object, world: object, options: dict[str, Any]) -> None:
     if not inspect.iscoroutinefunction(program):
         raise ConfigError(f"simulate takes an async function of the team, not {program!r}.")
+    if world is not None and not callable(world):
+        raise ConfigError("Each trial needs a new world. Give a class or function that makes it.")
+    given = ("team",) if world is None else ("team", "world")
+    try:
+        inspect.signature(program).bind(*given)
+    except TypeError as error:
+        text = f"The program is called with ({', '.join(given)}): {error}."
+        raise ConfigError(f"{text} It gets a world only if `world` is given.") from None
     for name in _SET_BY_THE_SIMULATION:
         if name in options:
             raise ConfigError(f"simulate sets the option {name} itself.")

@@ -24,6 +24,10 @@ class ProcessStore:
         self._sessions: list[_Session] = []
         self._is_cut_off = False
 
+    @property
+    def was_opened(self) -> bool:
+        return bool(self._sessions)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._disk, name)
 

@@ -15,7 +15,14 @@ from typing import Any, Literal, cast
 
 import pytest
 
-from jianmu_core import ConfigError, ReactiveRunner, RunContext, StateManager
+from jianmu_core import (
+    AgentEvent,
+    AgentRuntime,
+    ConfigError,
+    ReactiveRunner,
+    RunContext,
+    StateManager,
+)
 from jianmu_store_memory import MemoryStore
 from jianmu_testing.simulation.clock import Clock, HangError, VirtualLoop
 from jianmu_testing.simulation.effects import Witness, WitnessedContext
@@ -70,6 +77,9 @@ class Trial:
         self.commits = 0
         self.crashed_at: float | None = None
         self.error: BaseException | None = None
+        self.began = False
+        """Whether the team opened and the program was called."""
+        self._agents_assert: AssertionError | None = None
 
     def run(self) -> Trial:
         """Run the program, and if it crashes, run it again on what it had committed."""
@@ -83,7 +93,18 @@ class Trial:
                     _Process(self, world, first.witness).run()
             except (Exception, pytest.fail.Exception, asyncio.CancelledError) as error:
                 self.error = error
+        self.error = self._agents_assert or self.error
         return self
+
+    def watch_asserts(self, event: AgentEvent) -> None:
+        """A retry, a dead letter or a model would otherwise hide an `assert` that failed."""
+        if event.event_type in ("agent_error", "tool_finished") and self._agents_assert is None:
+            kind, _, text = (event.payload["error"] or "").partition(": ")
+            if kind == "AssertionError":
+                place = event.payload.get("node") or event.payload["name"]
+                self._agents_assert = AssertionError(
+                    f"An assert failed in {place!r} of agent {event.agent_id!r}. {text}".strip()
+                )
 
     def delay(self) -> float:
         """How long something outside takes."""
@@ -124,6 +145,7 @@ class _Process:
         self._loop = VirtualLoop(trial.clock, trial.quick_delay)
         self._store = ProcessStore(trial.disk, self._write)
         self._settling: list[asyncio.Task[None]] = []
+        self._watched: set[AgentRuntime] = set()
         self._doomed = False
         self._verdict: Exception | None = None
         self._ending = contextlib.ExitStack()
@@ -152,7 +174,13 @@ class _Process:
         }
         async with scenario.open_team(**options) as team:
             await asyncio.gather(*self._settling)
+            trial.began = True
             await scenario.program(team, *self._world)
+        if not self._store.was_opened:
+            raise ConfigError(
+                "No team opened the simulation's store, so nothing was crashed or reordered. A "
+                "function that makes the team must pass on every option that it is given."
+            )
 
     def _shuffle(self, hosts: list[Any]) -> None:
         self._trial.clock.advance(_ROUND_TIME)
@@ -161,6 +189,9 @@ class _Process:
         self._trial.chance.shuffle(hosts)
 
     def _make_runner(self, root: Any, state: StateManager, ctx: RunContext) -> ReactiveRunner:
+        if ctx.runtime not in self._watched:
+            self._watched.add(ctx.runtime)
+            ctx.runtime.subscribe_events(self._trial.watch_asserts)
         earlier = self._earlier
         if earlier is not None and any(call.agent_id == ctx.agent_id for call in earlier.calls):
             self._settling.append(self._loop.create_task(earlier.settle(ctx.runtime, ctx.agent_id)))
