@@ -89,7 +89,8 @@ class AgentRole(Protocol):
     """A factory of behaviour trees.
 
     A role may also have `trigger`, `description`, `constraints`, `state_schema`, `can_create`
-    and `version` attributes.
+    and `version` attributes. An optional `check_setup(runtime, started)` may raise `ConfigError`:
+    it is called when a runtime is made, and again once its tool providers have started.
     """
 
     @property

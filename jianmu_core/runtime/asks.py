@@ -103,10 +103,10 @@ class Asks:
             session.scheduler.hurry()
         if call.state == STARTED:
             timer = None
-            if call.deadline is not None:
-                frame.active += 1
+            if (deadline := call.deadline) is not None:
+                session.scheduler.add_deadline(frame, deadline)
                 timer = asyncio.get_running_loop().call_later(
-                    call.deadline - time.time(), self.give_up, call.token, timed_out(call.target)
+                    deadline - time.time(), self.give_up, call.token, timed_out(call.target)
                 )
             try:
                 await session.scheduler.park(frame, call.wait_list())
@@ -116,9 +116,9 @@ class Asks:
                     call.error, call.raised_at = cancellation, frame.count
                 raise
             finally:
-                if timer is not None:
+                if timer is not None and deadline is not None:
                     timer.cancel()
-                    frame.active -= 1
+                    session.scheduler.remove_deadline(frame, deadline)
                     session.scheduler.recount(frame)
         elif call.state == DONE and call.value.seq > self._journal.visible_seq:
             await self._journal.flush()

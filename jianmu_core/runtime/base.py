@@ -35,6 +35,7 @@ class RuntimeBase:
         self._extensions = Extensions(self, self.options)
         self._roles = Roles(self.options.roles, self._extensions.plugins.collect("jianmu_roles"))
         self._extensions.collect()
+        self._check_roles(started=False)
         given = self.options.store
         self._owns_store = given is None or isinstance(given, str)
         self._store: MessageStore | None = self._open_store()
@@ -42,6 +43,11 @@ class RuntimeBase:
             self.event_bus.subscribe(sink.handle)
         if self.options.runtime_event_bus is not None:
             self.event_bus.subscribe(bridge_to(self.options.runtime_event_bus))
+
+    def _check_roles(self, started: bool) -> None:
+        for role in self._roles.registered.values():
+            if (check := getattr(role, "check_setup", None)) is not None:
+                check(self, started)
 
     def _open_store(self) -> MessageStore:
         given = self.options.store
@@ -113,6 +119,7 @@ class RuntimeBase:
             owned = await asyncio.to_thread(own, name) if self.store.remote else own(name)
         try:
             await self._extensions.start()
+            self._check_roles(started=True)
         except BaseException:
             if owned is not None:
                 owned.release()

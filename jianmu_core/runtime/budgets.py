@@ -58,11 +58,13 @@ class Budgets:
             _check(holder, wanted)
         for each in self._payers(host):
             each.usage.add(wanted)
+        host.touch()
 
     def spend_tool_call(self, host: Host) -> None:
         """Count one tool call, or raise if a budget allows no more."""
-        for holder in self.holders(host):
-            _check(holder, _ONE_TOOL_CALL)
+        if host.profile.parent_id is not None or host.profile.budget is not None:
+            for holder in self.holders(host):
+                _check(holder, _ONE_TOOL_CALL)
         for each in self._payers(host):
             each.usage.tool_calls += 1
 
@@ -80,7 +82,7 @@ class Budgets:
     def _payers(self, host: Host) -> Sequence[Any]:
         """The lineage, each with a total that is about to change."""
         if host.profile.parent_id is None and host.usage is not None:
-            host.touch()
+            # The call that is being charged marks its own agent.
             return (host,)
         payers = list(self.lineage(host))
         for each in payers:

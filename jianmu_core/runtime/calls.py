@@ -49,12 +49,12 @@ class SessionCalls:
         scheduler = self._session.scheduler
         delay = call.deadline - time.time()
         timer = asyncio.get_running_loop().call_later(delay, scheduler.wake_all, call.wait_list())
-        frame.active += 1
+        scheduler.add_deadline(frame, deadline := call.deadline)
         try:
             await scheduler.park(frame, call.wait_list())
         finally:
             timer.cancel()
-            frame.active -= 1
+            scheduler.remove_deadline(frame, deadline)
             scheduler.recount(frame)
         call.state = DONE
         frame.save(call)

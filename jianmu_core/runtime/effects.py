@@ -21,7 +21,6 @@ from jianmu_core.tree.calls import DONE, FAILED, NEW, SETTLED, STARTED, WAITING,
 from jianmu_core.tree.frame import CURRENT, TaskFrame
 
 if TYPE_CHECKING:
-    from jianmu_core.runtime.host import Host
     from jianmu_core.runtime.session import Session
 
 
@@ -143,7 +142,7 @@ class Effects:
         if call.value is None:
             # Middleware may suspend before the result is recorded, so it is kept with the act.
             context.team = TeamAccess(session, host)
-            self._note_start(host, call, retry_safe=True)
+            self._note_start(frame, call, retry_safe=True)
             call.value = [json_value(tool.run(parsed, context), "The tool's result")]
             frame.save(call)
         return call.value[0]
@@ -166,11 +165,21 @@ class Effects:
             await self._session.scheduler.park(frame, call.wait_list())
         await self._session.calls.pass_gate(frame)
 
-    def _note_start(self, host: Host, call: Call, retry_safe: bool) -> None:
+    def _note_start(self, frame: TaskFrame, call: Call, retry_safe: bool) -> None:
         call.state, call.retry_safe = STARTED, retry_safe
-        call.started_at = time.time()
+        call.started_at = now = time.time()
         self.in_flight.add(call)
-        self._journal.emit("tool_started", host, (_started, call, call.arguments))
+        detail = (_started, call.target, call.kind, call.detail or call.token, call.arguments)
+        self._commit_with(frame, call, "tool_started", now, detail)
+
+    def _commit_with(
+        self, frame: TaskFrame, call: Call, event_type: str, now: float, detail: Any
+    ) -> None:
+        """Put the call as it is now, and an event about it, into the next commit."""
+        host: Any = frame.runner.agent
+        self._journal.notes.append((event_type, host.id, now, host.request_id, host.run, detail))
+        frame.record.save(call)
+        host.touch()
 
     async def _run(
         self,
@@ -181,8 +190,7 @@ class Effects:
         retry_safe: bool,
         timeout: float | None,
     ) -> Any:
-        self._note_start(frame.runner.agent, call, retry_safe)  # type: ignore[arg-type]
-        frame.save(call)
+        self._note_start(frame, call, retry_safe)
         frame.active += 1
         if frame.blocked:
             self._session.scheduler.recount(frame)
@@ -244,16 +252,17 @@ class Effects:
         if call.state == WAITING:
             self._session.approvals.withdraw(call)
         call.state, call.value, call.error = state, value, error
-        if call.started_at is not None:
-            host: Any = frame.runner.agent
-            duration, call.started_at = time.time() - call.started_at, None
-            if call.kind != "model":
-                self._journal.emit("tool_finished", host, (_finished, call, value, duration))
-            elif state == DONE:
-                self._journal.emit(
-                    "model_completed", host, (_completed, call.detail, value, duration)
-                )
-        frame.save(call)
+        started, call.started_at, now = call.started_at, None, time.time()
+        if started is None or (call.kind == "model" and state != DONE):
+            frame.save(call)
+        elif call.kind == "model":
+            detail = (_completed, call.detail, value, now - started)
+            self._commit_with(frame, call, "model_completed", now, detail)
+        else:
+            about = (call.target, call.kind, call.detail or call.token)
+            self._commit_with(
+                frame, call, "tool_finished", now, (_finished, *about, value, now - started)
+            )
 
 
 async def _within(timeout: float, name: str, work: Awaitable[Any]) -> Any:
@@ -268,21 +277,16 @@ async def _within(timeout: float, name: str, work: Awaitable[Any]) -> Any:
         ) from None
 
 
-def _started(call: Call, arguments: Any) -> dict[str, Any]:
-    return {
-        "name": call.target,
-        "kind": call.kind,
-        "call_id": call.detail or call.token,
-        "arguments": arguments,
-    }
+def _started(name: str, kind: str, call_id: str, arguments: Any) -> dict[str, Any]:
+    return {"name": name, "kind": kind, "call_id": call_id, "arguments": arguments}
 
 
-def _finished(call: Call, value: Any, duration: float) -> dict[str, Any]:
+def _finished(name: str, kind: str, call_id: str, value: Any, duration: float) -> dict[str, Any]:
     failed = type(value) is Failure
     return {
-        "name": call.target,
-        "kind": call.kind,
-        "call_id": call.detail or call.token,
+        "name": name,
+        "kind": kind,
+        "call_id": call_id,
         "result": None if failed else _shown(value),
         "error": value.text if failed else None,
         "duration": round(duration, 6),

@@ -118,6 +118,7 @@ class InMemoryEventBus(Broadcaster[AgentEvent]):
     def __init__(self, max_buffer: int = EVENT_BUFFER, session_id: str | None = None) -> None:
         super().__init__()
         self._buffer: deque[AgentEvent | Note] = deque(maxlen=max_buffer)
+        self._expanded: dict[int, tuple[Note, AgentEvent]] = {}
         self._session_id = session_id
 
     def emit(self, event: AgentEvent) -> None:
@@ -125,32 +126,33 @@ class InMemoryEventBus(Broadcaster[AgentEvent]):
         event.event_id = event.event_id or new_id()
         if event.created_at is None:
             event.created_at = time.time()
-        with self._lock:
-            self._buffer.append(event)
+        self._buffer.append(event)
         self.broadcast(event)
 
     def emit_notes(self, notes: list[Note]) -> None:
         """Publish the events of one commit."""
         if not self.subscribers:
-            with self._lock:
-                self._buffer.extend(notes)
+            self._buffer.extend(notes)
             return
         events = [event_of(note, self._session_id) for note in notes]
-        with self._lock:
-            self._buffer.extend(events)
+        self._buffer.extend(events)
         for event in events:
             self.broadcast(event)
 
     def get_all(self) -> list[AgentEvent]:
         """The buffered events, oldest first."""
         with self._lock:
-            events = [
-                each if isinstance(each, AgentEvent) else event_of(each, self._session_id)
-                for each in self._buffer
+            # Notes are expanded once, so that an event keeps its id from one call to the next.
+            buffered, known = self._buffer.copy(), self._expanded
+            self._expanded = {
+                id(each): known.get(id(each)) or (each, event_of(each, self._session_id))
+                for each in buffered
+                if not isinstance(each, AgentEvent)
+            }
+            return [
+                each if isinstance(each, AgentEvent) else self._expanded[id(each)][1]
+                for each in buffered
             ]
-            self._buffer.clear()
-            self._buffer.extend(events)
-        return events
 
     def get_since(self, since: float) -> list[AgentEvent]:
         """The buffered events made after the Unix time *since*."""

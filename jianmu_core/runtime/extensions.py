@@ -52,7 +52,11 @@ class Extensions:
         given = options.default_model_client
         self.default_model_client = None if given is None else self.model(given)
         self._offered_providers = plugins.collect("jianmu_tool_providers", runtime=runtime)
-        self._own_providers = list(options.tool_providers)
+        self.tool_providers: list[ToolProvider] = [
+            *self._offered_providers,
+            *options.tool_providers,
+        ]
+        """The chain of providers: those of plugins, and then the user's."""
         self.sinks = plugins.collect("jianmu_event_sinks", runtime=runtime)
         middleware = [*plugins.collect("jianmu_middleware", runtime=runtime), *options.middleware]
         self._middleware = sorted(middleware, key=lambda each: getattr(each, "order", 0))
@@ -62,11 +66,6 @@ class Extensions:
         self.prompt_runtime = options.prompt_runtime or plugins.first(
             "jianmu_prompt_runtime", runtime=runtime
         )
-
-    @property
-    def tool_providers(self) -> list[ToolProvider]:
-        """The chain of providers: those of plugins, and then the user's."""
-        return [*self._offered_providers, *self._own_providers]
 
     def overriding(self, method: str) -> list[Callable[..., Any]]:
         """The middleware methods of one name that do something, outermost first."""
@@ -98,7 +97,7 @@ class Extensions:
 
     def tools_for(self, profile: AgentProfile) -> list[Tool]:
         """Every provider's tools for one agent. Only the user's providers may replace a tool."""
-        lists = [list(provider.get_tools(profile)) for provider in self.tool_providers]
+        lists = [[*provider.get_tools(profile)] for provider in self.tool_providers]
         # A model's every step asks, and the providers' answers seldom change.
         if lists != self._last_lists:
             self._last_tools, self._last_lists = self._merged(lists), lists

@@ -75,7 +75,7 @@ class AgentRuntime(RuntimeBase):
     @property
     def tool_providers(self) -> list[ToolProvider]:
         """The chain of providers, in which a later tool replaces an earlier namesake."""
-        return self._extensions.tool_providers
+        return self._extensions.tool_providers.copy()
 
     def resolve_model(self, model: Any) -> ModelClient:
         """The client for `"prefix:NAME"` or `{"use": ..., **options}`. Equal ones are shared."""
@@ -372,8 +372,7 @@ class AgentRuntime(RuntimeBase):
 
         It raises if the session has stopped, as it does when its ownership is lost.
         """
-        scheduler = self._session().scheduler
-        return 0 if scheduler.has_work_now() else scheduler.timers.earliest()
+        return self._session().scheduler.quiet_until()
 
     # Events.
 

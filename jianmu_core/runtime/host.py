@@ -234,11 +234,7 @@ class Host:
 
     def touch(self) -> None:
         journal = self.session.journal
-        if (
-            self not in journal.hosts
-            and self.ended is not AgentStatus.STOPPED
-            and not self.runner.closed
-        ):
+        if self not in journal.hosts and not self.runner.closed:
             journal.hosts[self] = None
             # A user who kept this host may write its state after it was unloaded.
             self.session.directory.loaded[self.id] = self

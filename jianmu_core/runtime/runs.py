@@ -77,7 +77,7 @@ class Runs:
             host.start_due = host.sent = False
             host.took = 0
             if not runner.waits_for_mail and (message := host.take()) is not None:
-                runner.hands.append((None, [message]))
+                runner.hands += ((None, [message]),)
         else:
             return False
 
@@ -108,7 +108,7 @@ class Runs:
         if host.hungry and has_mail:
             runner.release_all()
             if (message := host.take()) is not None:
-                runner.hands.append((None, [message]))
+                runner.hands += ((None, [message]),)
                 runner.progressed = True
         host.hungry = False
 

@@ -251,7 +251,7 @@ def thaw(host: Host) -> None:
     for index, seqs, why_unread in saved.get("hands", ()):
         hand = [message for seq in seqs if (message := host.mailbox.remove(seq)) is not None]
         holder: Any = None if index is None else runner.nodes[index]
-        runner.hands.append((holder, hand))
+        runner.hands += ((holder, hand),)
         if isinstance(holder, WaitMessage):
             holder.taken_mail = hand
         if why_unread is not None:

@@ -35,6 +35,8 @@ class Scheduler:
         """Agents with a task, or with work that a pause, a hold or a full mailbox keeps back."""
         self.flying: set[TaskFrame] = set()
         """The tasks that are not merely waiting for someone else."""
+        self._deadlines: dict[TaskFrame, list[float]] = {}
+        """When each task's sleeps and timed asks end."""
         self.cancelled: set[asyncio.Task[None]] = set()
         self.timers = Timers(self._timer_fired)
         self.frame = Frame()
@@ -266,13 +268,41 @@ class Scheduler:
             self.flying.discard(frame)
             self.kick()
 
+    def add_deadline(self, frame: TaskFrame, at: float) -> None:
+        """A call of the task waits until *at*, so the session is not idle."""
+        frame.active += 1
+        self._deadlines.setdefault(frame, []).append(at)
+
+    def remove_deadline(self, frame: TaskFrame, at: float) -> None:
+        """That wait is over."""
+        frame.active -= 1
+        self._deadlines[frame].remove(at)
+        if not self._deadlines[frame]:
+            del self._deadlines[frame]
+
+    def quiet_until(self) -> float | None:
+        """0 if there is work now, or else the first timer or deadline for which all are waiting."""
+        journal = self._session.journal
+        if journal.pending or journal.in_flight is not None or self._has_more_than_tasks():
+            return 0
+        times = [] if (timer := self.timers.earliest()) is None else [timer]
+        for frame in self.flying:
+            deadlines = self._deadlines.get(frame, ())
+            if not 0 < frame.active == len(deadlines) <= len(frame.blocked):
+                return 0
+            times += deadlines
+        return min(times, default=None)
+
     def is_busy(self) -> bool:
         """Whether anything is runnable or in flight."""
+        return bool(self.flying) or self._has_more_than_tasks()
+
+    def _has_more_than_tasks(self) -> bool:
         session = self._session
         journal = session.journal
         woken = journal.woken or (journal.in_flight and journal.in_flight[2])
         outside = session.effects.in_flight or session.commands.starting
-        return bool(self.ready or self.due_by_hand or self.flying or woken or outside)
+        return bool(self.ready or self.due_by_hand or woken or outside)
 
     def has_work_now(self) -> bool:
         """Whether anything is runnable, in flight or uncommitted."""
@@ -286,6 +316,7 @@ class Scheduler:
     def next_work_at(self) -> float | None:
         """0 if the session has work now, or else the time of its next timer."""
         session = self._session
-        if self.is_busy() or session.journal.settling or session.has_loose_ends:
+        if session.journal.settling or session.has_loose_ends:
             return 0
-        return self.timers.earliest()
+        # Looking at every task is left to closing. Until then, one that sleeps counts as work.
+        return session.closed_quiet_until or (0 if self.is_busy() else self.timers.earliest())

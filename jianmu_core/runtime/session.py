@@ -63,6 +63,7 @@ class Session:
         self.shapes_history = extensions.context_builder is not None
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closing = self._settled = False
+        self.closed_quiet_until: float | None = None
         self.stopped: BaseException | None = None
         self._waiters: list[asyncio.Future[Any]] = []
         self._tidy_above = 16
@@ -218,6 +219,7 @@ class Session:
             self.enter()
             try:
                 self._settled = await self._stays_calm()
+                self.closed_quiet_until = self.scheduler.quiet_until()
                 self.closing = True
                 await self._drain_effects()
                 # Even with no change, the store must learn when the session next has work.
@@ -232,7 +234,7 @@ class Session:
     async def _stays_calm(self) -> bool:
         """Whether a few trips of the loop pass with nothing to do, so that no end is loose."""
         for _ in range(_CALM_TRIPS if self.has_loose_ends else 0):
-            if self.scheduler.has_work_now() or self.watch.sweep_is_due:
+            if self.scheduler.quiet_until() == 0 or self.watch.sweep_is_due:
                 return False
             await asyncio.sleep(0)
         return True

@@ -79,7 +79,7 @@ class ReactiveRunner:
         state.runner = ctx.runner = self
         self.agent = Alone.NOBODY
         self.hosted = self.closed = False
-        self.hands: list[Hand] = []
+        self.hands: tuple[Hand, ...] = ()
         self.tasks: dict[AsyncNode, TaskFrame] = _NOTHING
         self.records: dict[int, CallRecord] = _NOTHING
         self.dropped_records: tuple[int, ...] = ()
@@ -316,7 +316,7 @@ class ReactiveRunner:
         hand: list[Message] = []
         while (message := self.agent.take()) is not None:
             if not hand:
-                self.hands.append((node, hand))
+                self.hands += ((node, hand),)
             hand.append(message)
         return [message.seq for message in hand]
 
@@ -338,7 +338,7 @@ class ReactiveRunner:
     def empty_hands(self, holder: Node | None) -> list[Message]:
         """Remove and return what *holder* took."""
         messages = [message for node, hand in self.hands if node is holder for message in hand]
-        self.hands = [hand for hand in self.hands if hand[0] is not holder]
+        self.hands = tuple([hand for hand in self.hands if hand[0] is not holder])
         if isinstance(holder, WaitMessage):
             holder.taken_mail = None
             self.unread.pop(holder, None)
@@ -352,7 +352,7 @@ class ReactiveRunner:
             if holder is not None:
                 holder.taken_mail = None
             self.agent.release(messages, None)
-        self.hands.clear()
+        self.hands = ()
 
     def recheck_mail(self) -> None:
         """A `match` may depend on state, so it sees the waiting mail again after a change."""

@@ -72,7 +72,7 @@ class WaitMessage(Node):
         while (message := runner.agent.take(self.match, self.passed_over)) is not None:
             if hand is None:
                 hand = self.taken_mail = [message]
-                runner.hands.append((self, hand))
+                runner.hands += ((self, hand),)
             else:
                 hand.append(message)
             runner.progressed = True
