@@ -60,7 +60,7 @@ def test_every_kind_passes_its_tests_and_runs_as_its_readme_says(scaffolds):
         file.write(usage.pop("tools") + sink + "".join(usage.values()))
     done = jianmu("run", "team", "Count these words.", cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr
-    assert " -> " in (folder / "team" / "messages.log").read_text()
+    assert " -> " in (folder / "team" / "logs" / "messages.log").read_text()
 
 
 @pytest.mark.parametrize(
