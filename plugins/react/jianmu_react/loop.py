@@ -125,7 +125,7 @@ class Turn:
             return None
         prompt = conversation.prompt()
         messages = prompt if conversation.shaper is None else await conversation.shaped(prompt)
-        request = ModelRequest(messages, self._offered)
+        request = ModelRequest(messages, [*self._offered])
         try:
             return await self._ctx.call_model(
                 request, self._node.client, stream=self._config.stream

@@ -23,6 +23,8 @@ from jianmu_react.window import Prompt, Window
 
 Branch = Sequence[tuple[int, int]]
 
+# Up to here a plain list is no dearer than a view. Past it, a step's cost must not grow.
+_MOST_COPIED = 200
 _SMALLEST_BUDGET = 200
 _SHARE_AFTER_OVERFLOW = 0.6
 
@@ -134,7 +136,7 @@ class Conversation:
         """The messages since the model last ended a turn."""
         return self.window.messages[self.turn_start :]
 
-    def prompt(self) -> Prompt:
+    def prompt(self) -> Sequence[Message]:
         """The system prompt and as much of the conversation as fits."""
         window = self.window
         window.fit()
@@ -145,12 +147,14 @@ class Conversation:
                 if self.summary:
                     text += f" Your notes on them:\n{self.summary}"
                 self._head.append(shown_mail(note(text), self._room))
+        if len(window.messages) - window.start <= _MOST_COPIED:
+            return self._head + window.messages[window.start :]
         return Prompt(self._head, window.messages, window.start)
 
-    async def shaped(self, prompt: Prompt) -> list[Message]:
+    async def shaped(self, prompt: Sequence[Message]) -> list[Message]:
         """Apply the context builder. Whatever it does, calls stay paired and new mail is read."""
         assert self.shaper is not None
-        given = prompt[len(self._system) :]
+        given = list(prompt)[len(self._system) :]
         outcome = self.shaper.transform(list(given))
         messages = list(await outcome if inspect.isawaitable(outcome) else outcome)
         unread = self.window.messages[self.window.unread :]

@@ -94,7 +94,7 @@ def _parse(front_matter: str, file: Path) -> dict[str, Any]:
         except (yaml.YAMLError, RecursionError):
             mark = getattr(error, "problem_mark", None)
             place = f", line {mark.line + 2}" if mark else ""
-            problem = getattr(error, "problem", None) or error
+            problem = getattr(error, "problem", None) or str(error).splitlines()[0]
             raise ConfigError(f"{file}{place}: the front matter is not YAML: {problem}.") from None
         logger.warning("%s is not valid YAML. Put quotes round a value that has a colon.", file)
     if not isinstance(fields, dict):

@@ -38,6 +38,10 @@ class ProviderTools:
             fnmatchcase(name, self.pattern) for name in (candidate.name, _own_name(candidate))
         )
 
+    def missing_from(self, offered: Iterable[Tool]) -> ConfigError:
+        """The error for a pattern that fits none of the *offered* tools."""
+        return unknown_name("tool", self.pattern, map(_own_name, offered))
+
     def adjust(self, candidate: Tool) -> Tool:
         """*candidate* with the options that are set here."""
         changes = {
@@ -54,6 +58,12 @@ ToolSpec = Tool | ProviderTools | str | Callable[..., Any]
 def _own_name(candidate: Tool) -> str:
     tags = (tag for tag in candidate.effect_tags if tag.startswith("mcp:"))
     return next(tags, candidate.name).removeprefix("mcp:")
+
+
+def _original_name(candidate: Tool) -> str:
+    """The tag `alias:NAME` says that a tool is another name for the tool NAME."""
+    tags = (tag for tag in candidate.effect_tags if tag.startswith("alias:"))
+    return next(tags, candidate.name).removeprefix("alias:")
 
 
 # A tree is built for each agent, and making a schema takes a millisecond.
@@ -90,17 +100,21 @@ class Toolbox:
         return self._chosen
 
     def _choose(self, offered: list[Tool]) -> ToolSet:
-        chosen: dict[str, Tool] = {}
+        adjusted = {each.name: each for each in offered}
+        chosen: list[str] = []
         for choice in self._choices:
             fitting = [each for each in offered if choice.fits(each)]
             # An optional glob that fits nothing is normal, and an optional name may be a typo.
             if not fitting and (choice.required or choice.pattern.isidentifier()):
-                problem = str(unknown_name("tool", choice.pattern, map(_own_name, offered)))
+                problem = str(choice.missing_from(offered))
                 if choice.required and self._offered is None:
                     raise SetupError(problem)
                 # A server may withdraw a tool, and work in progress should go on without it.
                 logger.warning("%s", problem)
-            for each in fitting:
-                # Options add up, so a later and wider pattern cannot undo `needs_approval`.
-                chosen[each.name] = choice.adjust(chosen.get(each.name, each))
-        return ToolSet([*chosen.values(), *self._own.values()])
+            chosen += [each.name for each in fitting]
+            originals = set(map(_original_name, fitting))
+            for each in offered:
+                # Options add up, so neither a wider pattern nor an alias undoes `needs_approval`.
+                if _original_name(each) in originals:
+                    adjusted[each.name] = choice.adjust(adjusted[each.name])
+        return ToolSet([*(adjusted[name] for name in chosen), *self._own.values()])

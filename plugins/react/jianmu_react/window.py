@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from itertools import chain
 from typing import Any, overload
 
@@ -79,8 +79,8 @@ class Window:
         self.kept = [self.messages[pin] for pin in pins if pin < start]
 
 
-class Prompt(Sequence[Message]):
-    """The messages of one request. It shares a list that only grows, so making one copies none."""
+class Prompt(MutableSequence[Message]):
+    """The messages of a long request. It acts as a list, and copies none until it is changed."""
 
     __slots__ = ("_body", "_head", "_indexes")
 
@@ -106,6 +106,29 @@ class Prompt(Sequence[Message]):
 
     def __iter__(self) -> Iterator[Message]:
         return chain(self._head, self._body[self._indexes.start : self._indexes.stop])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._own()[index] = value
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._own()[index]
+
+    def insert(self, index: int, value: Message) -> None:
+        """As for a list."""
+        self._own().insert(index, value)
+
+    def copy(self) -> list[Message]:
+        """The messages as a plain list."""
+        return list(self)
+
+    def _own(self) -> list[Message]:
+        """Stop sharing the conversation's lists."""
+        if self._body:
+            self._head, self._body, self._indexes = list(self), [], range(0)
+        return self._head
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
     def __add__(self, other: Sequence[Message]) -> list[Message]:
         return [*self, *other]

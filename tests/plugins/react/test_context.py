@@ -1,14 +1,15 @@
 """Context builders."""
 
+import copy
 import dataclasses
 from itertools import pairwise
 
 import pytest
 
-from jianmu_core import AgentTeam, ConfigError, Message, ModelError, SetupError, role
+from jianmu_core import AgentTeam, ConfigError, Message, ModelError, ModelResponse, SetupError, role
 from jianmu_react import LLMNode, PromptRuntime, ReActConfig, Summarise, TokenBudget
 from jianmu_testing import ScriptedModel, call
-from tests.support.react import Policy, TreeRole, check_pairs, results, text_of
+from tests.support.react import Policy, TreeRole, add, check_pairs, results, text_of
 
 
 async def page(number: int, text: str = "x") -> str:
@@ -163,3 +164,26 @@ def test_a_wrong_setting_is_named():
         AgentTeam(plugin_config={"react": {"max_token": 5}})
     with pytest.raises(ConfigError, match="max_tokens must be a whole number"):
         AgentTeam(context_builder={"use": "summarise", "max_tokens": "many"})
+
+
+@pytest.mark.parametrize("earlier", [0, 500])
+async def test_a_client_may_treat_a_request_as_its_own_lists(earlier):
+    seen = []
+
+    class Meddler:
+        async def complete(self, request):
+            messages = request.messages
+            assert type(copy.deepcopy(messages)) is type(messages.copy()) is list
+            seen.append((len(messages), len(request.tools)))
+            newest = messages.pop()
+            messages.insert(0, newest)
+            messages[1:] = []
+            assert messages == [newest]
+            request.tools.clear()
+            return ModelResponse("", [call("add", a=1, b=2)] if len(seen) == 1 else [])
+
+    agent = TreeRole(lambda: LLMNode(system_prompt="Add.", tools=[add], model_client=Meddler()))
+    async with AgentTeam([agent], restart_policy="never") as team:
+        team.spawn("agent", "go", agent_id="a", state={"messages": ["old"] * earlier})
+        await team.wait_idle()
+    assert seen[:2] == [(earlier + 2, 1), (earlier + 4, 1)]

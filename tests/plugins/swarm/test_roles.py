@@ -162,16 +162,60 @@ async def test_a_yaml_role_gets_team_and_sandbox_tools_and_only_the_others_that_
     folder = project("""
         tools: ["files.read_*", {use: kill_agent, needs_approval: true}]
     """)
-    role = AgentTeam.from_config(folder).runtime.roles["lead"]
+    role = AgentTeam.from_config(folder, tool_providers=[FILES]).runtime.roles["lead"]
     tools = await offered(role, tool_providers=[FILES])
     assert set(tools) == TEAM_TOOLS | {"files__read_a", "files__read_b", "run"}
     assert [name for name, each in tools.items() if each.needs_approval] == ["kill_agent"]
 
 
-async def test_a_yaml_tool_that_matches_nothing_lists_the_choices(project):
-    role = AgentTeam.from_config(project("tools: [files.erasee]")).runtime.roles["lead"]
+async def test_a_tool_that_a_programs_provider_lacks_holds_the_agent_with_the_choices(project):
+    team = AgentTeam.from_config(project("tools: [files.erasee]"), tool_providers=[FILES])
     with pytest.raises(SetupError, match=r"files\.read_a.*Did you mean 'files\.erase'"):
-        await offered(role, tool_providers=[FILES])
+        await offered(team.runtime.roles["lead"], tool_providers=[FILES])
+
+
+class LateTools:
+    """A plugin that knows its tools only once it has started, as an MCP server does."""
+
+    tools = ()
+
+    @hookimpl
+    def jianmu_tool_providers(self):
+        return [self]
+
+    async def initialize(self):
+        self.tools = FILES.tools
+
+    def get_tools(self, profile):
+        return self.tools
+
+
+async def test_a_wrong_tool_of_a_server_is_given_its_line_when_the_team_opens(project):
+    folder = project("tools:\n- files.read_*\n- files.erasee")
+    team = AgentTeam.from_config(folder, plugins=[LateTools()])
+    with pytest.raises(ConfigError, match=r"line 5: .*Did you mean 'files\.erase'"):
+        await team.__aenter__()
+
+
+def test_a_yaml_role_may_name_the_tools_of_a_sandbox_that_it_would_inherit(tmp_path):
+    (tmp_path / "jianmu.yaml").write_text(
+        "roles:\n  lead: {sandbox: {workspace: work}}\n"
+        "  helper: {tools: [{use: write_file, needs_approval: true}]}\n"
+    )
+    assert set(AgentTeam.from_config(tmp_path).runtime.roles) == {"lead", "helper"}
+
+
+def test_a_wrong_option_gets_the_line_of_its_own_role(project):
+    folder = project("budget: {max_tokens: 5}\nmodel:\n  use: openai:m\n  max_tokens: many")
+    with pytest.raises(ConfigError, match=r"line 6: .*max_tokens must be a number"):
+        AgentTeam.from_config(folder)
+
+
+@pytest.mark.parametrize("name", ["create", "create_agent"])
+async def test_an_alias_needs_approval_as_its_tool_does(name):
+    tools = await offered(SwarmRole("a", tools=[swarm.ProviderTools(name, needs_approval=True)]))
+    guarded = {each.name for each in tools.values() if each.needs_approval}
+    assert guarded == {"create", "create_agent"}
 
 
 @pytest.mark.parametrize(
@@ -179,6 +223,14 @@ async def test_a_yaml_tool_that_matches_nothing_lists_the_choices(project):
     [
         ("tools: ['parts:doubel']", "Did you mean 'double'"),
         ("tools: ['parts:LIMIT']", "must be a tool or a function"),
+        ("tools: [kill_agnet]", "Did you mean 'kill_agent'"),
+        ("tools: ['files.read_*']", "No tool named 'files.read_"),
+        ("model: opnai:m", "Did you mean 'openai'"),
+        ("model: gpt", "a name such as"),
+        ("model: {use: 'openai:m', rmp: 5}", "Did you mean 'rpm'"),
+        ("context_builder: summarize", "Did you mean 'summarise'"),
+        ("context_builder: {use: dedupe, min_chars: -1}", "whole number"),
+        ("context_builder: {use: summarise, model: 'opnai:m'}", "Did you mean 'openai'"),
         ("output: parts:double", "pydantic model"),
         ("runtime_tool_names: [kill]", "No team tool named 'kill'"),
         ("skills_dir: nowhere", "does not exist"),

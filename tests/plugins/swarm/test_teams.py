@@ -289,6 +289,27 @@ async def test_keys_make_creating_and_sending_happen_once(open_team):
     assert (await team.receive(5)).content == {"n": 1}
 
 
+async def test_a_reuse_key_never_gives_an_agent_of_another_role(open_team):
+    both = [call("create", role=name, reuse_key="helper") for name in ("lead", "scout")]
+    team = await open_team(member("lead", ScriptedModel(both, "done")), SwarmRole("scout"))
+    made = results((await team.run("lead", "go")).state["messages"])
+    assert [team.runtime.get_profile(each["agent_id"]).role for each in made] == ["lead", "scout"]
+
+
+@pytest.mark.parametrize("guidance", ["", " ", None])
+async def test_a_model_is_told_that_a_helper_with_no_task_will_not_start(open_team, guidance):
+    model = ScriptedModel(call("create", role="scout", guidance=guidance), "done")
+    team = await open_team(member("lead", model), SwarmRole("scout"))
+    (made,) = results((await team.run("lead", "go")).state["messages"])
+    assert "only when you send it a message" in made["note"]
+
+
+async def test_an_answer_that_is_sent_to_the_user_is_the_output_of_a_silent_turn(open_team):
+    sends = [call("send_message", to="user", content=text) for text in ("42", " ")]
+    team = await open_team(member("lead", ScriptedModel(*sends, "")))
+    assert (await team.run("lead", "go")).output == "42"
+
+
 async def test_groups_and_topics_deliver_while_the_model_is_a_member(open_team):
     @role(trigger="message")
     def silent(profile, state, ctx):

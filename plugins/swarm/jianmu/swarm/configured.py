@@ -2,14 +2,86 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from jianmu.swarm.provider import team_tools
 from jianmu.swarm.roles import SwarmRole
-from jianmu_core import ConfigError, Tool, tool, unknown_name
+from jianmu_core import AgentProfile, ConfigError, Constraints, Tool, ToolSet, tool, unknown_name
 from jianmu_core.config import Project, RoleConfig
-from jianmu_react import ProviderTools, SkillNodeConfig, ToolSpec, load_skill
+from jianmu_react import ProviderTools, SkillNodeConfig, Summarise, ToolSpec, load_skill
 from jianmu_react.output import checked_output
+
+
+class ConfiguredRole(SwarmRole):
+    """Knows its place in the file, so that a name which only a runtime can check gets its line."""
+
+    def __init__(self, name: str, project: Project, **options: Any) -> None:
+        super().__init__(name, **options)
+        self._project = project
+        self._patterns = {
+            number: each
+            for number, each in enumerate(options["tools"])
+            if isinstance(each, ProviderTools)
+        }
+
+    def check_setup(self, runtime: Any, started: bool) -> None:
+        """Refuse a wrong model, context builder or tool pattern before anything is spent."""
+        if not started:
+            self._check_choices(runtime)
+        if self._patterns and _tools_are_known(runtime, started):
+            self._check_patterns(runtime)
+
+    def _check_choices(self, runtime: Any) -> None:
+        if self.model_client is not None:
+            with self._at("roles", self.name, "model"):
+                runtime.resolve_model(self.model_client)
+        builder, place = runtime.context_builder, ["context_builder"]
+        if self.config.context_builder is not None:
+            place = ["roles", self.name, *place]
+            with self._at(*place):
+                builder = runtime.resolve_context_builder(self.config.context_builder)
+        if isinstance(builder, Summarise) and builder.model is not None:
+            with self._at(*place, "model"):
+                runtime.resolve_model(builder.model)
+
+    def _check_patterns(self, runtime: Any) -> None:
+        offered = ToolSet(
+            each
+            for profile in self._stand_ins(runtime)
+            for provider in runtime.tool_providers
+            for each in provider.get_tools(profile)
+        )
+        for number, choice in self._patterns.items():
+            if not any(map(choice.fits, offered)):
+                with self._at("roles", self.name, "tools", number):
+                    raise choice.missing_from(offered)
+
+    def _stand_ins(self, runtime: Any) -> Iterator[AgentProfile]:
+        """An agent of this role under each role's constraints, since a sandbox is inherited."""
+        yield AgentProfile(self.name, self.name)
+        for role in runtime.roles.values():
+            if (given := getattr(role, "constraints", None)) is not None:
+                metadata = {"constraints": Constraints.of(given).to_dict()}
+                yield AgentProfile(self.name, self.name, metadata=metadata)
+
+    @contextlib.contextmanager
+    def _at(self, *path: str | int) -> Iterator[None]:
+        """An option's error knows only its own key, which other roles may have too."""
+        with self._project.at():
+            try:
+                yield
+            except ConfigError as error:
+                raise ConfigError(str(error), (*path, *error.path[-1:])) from error
+
+
+def _tools_are_known(runtime: Any, started: bool) -> bool:
+    """A program's own providers may choose by more than the role, so they need a real agent."""
+    if runtime.options.tool_providers:
+        return False
+    must_start = any(hasattr(each, "initialize") for each in runtime.tool_providers)
+    return started == must_start
 
 
 def configured_role(name: str, definition: RoleConfig, project: Project) -> SwarmRole:
@@ -38,8 +110,9 @@ def configured_role(name: str, definition: RoleConfig, project: Project) -> Swar
             tools.append(_tool(entry, project))
     with project.at("roles", name, "runtime_tool_names"):
         allowed = _team_tool_names(definition)
-    return SwarmRole(
+    return ConfiguredRole(
         name,
+        project,
         tools=tools,
         runtime_tool_names=[*allowed, "tag:sandbox"],
         constraints=project.constraints(definition),

@@ -89,10 +89,23 @@ class SwarmNode(SkillNode):
         return "\n".join(lines)
 
     def conclude(self, ending: Ending) -> None:
-        super().conclude(ending)
+        super().conclude(self._with_sent_answer(ending))
         self.state_manager.update({"swarm_success": ending.failure is None})
         if self.answers and (ending.answer is not None or ending.failure is not None):
             self._report(ending)
+
+    def _with_sent_answer(self, ending: Ending) -> Ending:
+        """A model that has sent the user its answer often sees no need to say it again."""
+        if ending.answer is not None or ending.failure is not None or self.output is not None:
+            return ending
+        failed = {each.tool_call_id for each in ending.messages if "is_error" in each.metadata}
+        sent = [
+            call.arguments.get("content")
+            for message in ending.messages
+            for call in message.tool_calls
+            if call.name in _SENDING_TOOLS and call.id not in failed and _is_to(call, USER)
+        ]
+        return Ending(sent[-1], None, ending.messages) if sent else ending
 
     def _report(self, ending: Ending) -> None:
         """Send the outcome to the model that created this agent, which has no other way to hear.
@@ -149,10 +162,14 @@ def _serves_only_askers(turn: list[Message]) -> bool:
     return bool(mail) and all(each.sender_id == USER or is_ask(each) for each in mail)
 
 
+def _is_to(call: ToolCall, address: str) -> bool:
+    return address in (call.arguments.get("to"), call.arguments.get("to_agent_id"))
+
+
 def _reaches(call: ToolCall, agent: AgentHost) -> bool:
     arguments = call.arguments
     return (
-        agent.id in (arguments.get("to"), arguments.get("to_agent_id"))
+        _is_to(call, agent.id)
         or arguments.get("group_id") in agent.groups
         or arguments.get("topic") in agent.topics
     )

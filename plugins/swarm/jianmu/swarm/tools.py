@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from typing import Annotated, Any
 
 from pydantic import WithJsonSchema
 
+from jianmu.swarm.roles import SwarmRole
 from jianmu_core import (
     AgentStatus,
     TeamAccess,
@@ -16,6 +18,7 @@ from jianmu_core import (
     UnknownNameError,
     tool,
 )
+from jianmu_react.text import is_blank
 
 _AGENTS_LISTED = 200
 _AGENTS_IN_AN_ERROR = 30
@@ -36,9 +39,13 @@ def create_agent(
         guidance: Its task. It sees nothing of your conversation, so include all that it needs.
         reuse_key: Any name. Using it again gives the same agent, with no new task.
     """
-    task = None if guidance == "" else guidance
-    created = {"agent_id": ctx.team.spawn(role, task, reuse_key=reuse_key), "role": role}
-    if getattr(ctx.team.creatable_roles().get(role), "trigger", None) == "message":
+    task = None if is_blank(guidance) else guidance
+    # With the role in the key, asking for another role never gives an agent of the first.
+    key = reuse_key and json.dumps([role, reuse_key])
+    created = {"agent_id": ctx.team.spawn(role, task, reuse_key=key), "role": role}
+    chosen = ctx.team.creatable_roles().get(role)
+    is_idle_model = task is None and isinstance(chosen, SwarmRole)
+    if is_idle_model or getattr(chosen, "trigger", None) == "message":
         created["note"] = "It starts work only when you send it a message."
     return created
 
@@ -62,7 +69,7 @@ def send_message(
     """
     if sum(map(bool, (to, group_id, topic))) != 1:
         raise ToolArgumentError("Give exactly one of to, group_id and topic.")
-    if content is None or (isinstance(content, str) and not content.strip()):
+    if is_blank(content):
         raise ToolArgumentError("The message is empty. With nothing to say, just end your turn.")
     route = {"to_agent_id": to or None, "group_id": group_id or None, "topic": topic or None}
     try:
@@ -121,7 +128,7 @@ def own_profile(ctx: ToolContext) -> dict[str, Any]:
 
 
 def pause_agent(ctx: ToolContext, agent_id: str) -> dict[str, str]:
-    """Pause yourself or one of your descendants. Its mail waits until it is resumed."""
+    """Pause yourself or one of your descendants. The job cannot end until it is resumed."""
     return _control(ctx.team, ctx.team.pause, agent_id, "paused")
 
 
@@ -194,7 +201,12 @@ def _inline(function: Any, *tags: str, **options: Any) -> Tool:
 _create_agent = _inline(create_agent)
 
 TOOLS: tuple[Tool, ...] = (
-    dataclasses.replace(_create_agent, name="create", description="The same as create_agent."),
+    dataclasses.replace(
+        _create_agent,
+        name="create",
+        description="The same as create_agent.",
+        effect_tags=("alias:create_agent",),
+    ),
     _create_agent,
     _inline(send_message, "message_send"),
     _inline(send_direct_message, "message_send"),
