@@ -118,6 +118,7 @@ class Worker:
         self._hosted: dict[str, asyncio.Task[None]] = {}
         self._failures = _Failures()
         self._look_again = asyncio.Event()
+        self._draining = asyncio.Event()
 
     @property
     def sessions(self) -> list[str]:
@@ -139,11 +140,10 @@ class Worker:
             while True:
                 self._look_again.clear()
                 if (pause := await self._take_work()) != 0:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(pause):
-                            await self._look_again.wait()
+                    await _wait(self._look_again, pause)
         finally:
             self.status = "draining"
+            self._draining.set()
             if self._hosted:
                 logger.info("Handing over %d session(s).", len(self._hosted))
                 await asyncio.wait(self._hosted.values())
@@ -201,7 +201,7 @@ class Worker:
 
     async def _until_idle(self, runtime: AgentRuntime) -> None:
         delay, worked, busy_at = _FIRST_CHECK, False, time.monotonic()
-        while self.status != "draining":
+        while not self._draining.is_set():
             full = len(self._hosted) >= self.max_sessions
             work_at = runtime.next_work_at()
             if work_at is not None and work_at < time.time() + (_NEAR_WHEN_FULL if full else _NEAR):
@@ -213,5 +213,11 @@ class Worker:
                     return
             elif full or time.monotonic() - busy_at >= self._linger:
                 return
-            await asyncio.sleep(delay)
+            await _wait(self._draining, delay)
             delay = min(delay * 1.5, _SLOWEST_CHECK)
+
+
+async def _wait(event: asyncio.Event, seconds: float | None) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

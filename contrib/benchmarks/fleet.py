@@ -71,13 +71,19 @@ async def workers(url: str, count: int) -> AsyncIterator[list[int]]:
         yield started
 
 
-async def cpu_bound_seconds(dsn: str, count: int) -> float:
-    """The time from queueing the first job to the last one's result."""
+def _cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+async def cpu_bound(dsn: str, count: int) -> dict[str, Any]:
+    """The time from queueing the first job to the last one's result, and each worker's share."""
     url = postgres.fresh_url(dsn)
     wanted = STEPS * sum(n * n % 7 for n in range(SPIN))
     with contextlib.closing(open_store(url)) as store:
         clients = [connect(store, f"job-{number}") for number in range(JOBS)]
-        async with workers(url, count):
+        async with workers(url, count) as pids:
+            at_start = {pid: _cpu_seconds(pid) for pid in pids}
             began = time.perf_counter()
             for client in clients:
                 await client.start("boss", STEPS, agent_id="boss")
@@ -86,20 +92,19 @@ async def cpu_bound_seconds(dsn: str, count: int) -> float:
                 while not await client.agents() or await client.unfinished():
                     await asyncio.sleep(0.05)
             took = time.perf_counter() - began
+            shares = [round(_cpu_seconds(pid) - at_start[pid], 2) for pid in pids]
         for client in clients:
             expect("output", (await client.state("boss"))["output"], wanted)
-    return took
+    return {"wall_s": round(took, 2), "cpu_s": shares}
 
 
 async def scaling(dsn: str, runs: int) -> dict[str, Any]:
     """Two workers against one, in turns."""
-    pairs = [
-        (await cpu_bound_seconds(dsn, 1), await cpu_bound_seconds(dsn, 2)) for _ in range(runs)
-    ]
-    ratio = statistics.median(one / two for one, two in pairs)
+    pairs = [(await cpu_bound(dsn, 1), await cpu_bound(dsn, 2)) for _ in range(runs)]
+    ratio = statistics.median(one["wall_s"] / two["wall_s"] for one, two in pairs)
     return {
-        "one_worker_s": [round(one, 2) for one, _ in pairs],
-        "two_workers_s": [round(two, 2) for _, two in pairs],
+        "one_worker": [one for one, _ in pairs],
+        "two_workers": [two for _, two in pairs],
         "ratio": round(ratio, 2),
         "target": 1.5,
         "met": ratio >= 1.5,

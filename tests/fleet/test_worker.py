@@ -95,7 +95,8 @@ async def test_a_far_timer_holds_no_place_and_still_fires(store, openings):
     async with working(store, sleeper, max_sessions=1):
         began = time.time()
         await connect(store, "tomorrow").start("sleeper", 86400)
-        result = await connect(store, "soon").run("sleeper", 2)
+        await until(lambda: openings("tomorrow"))
+        result = await asyncio.wait_for(connect(store, "soon").run("sleeper", 2), 30)
     assert result.output >= began + 2 and openings("tomorrow") == 1
 
 
