@@ -16,8 +16,23 @@ _MAX_VALUES = 100_000
 _MAX_NESTING = 50
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+_LOOK_ALIKES = {
+    "\t": "a tab",
+    "\u00a0": "a no-break space",
+    "\u3000": "a full-width space",
+    "\uff1a": "a full-width colon",
+}
 
 KeyPath = tuple[str | int, ...]
+
+
+def _look_alike(mark: yaml.Mark | None) -> str:
+    """Name a character, on or just above the marked line, that passes for YAML's punctuation."""
+    if mark is None or mark.buffer is None:
+        return ""
+    nearby = "".join(mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    found = (name for character, name in _LOOK_ALIKES.items() if character in nearby)
+    return next((f" There is {name} here or on the line above." for name in found), "")
 
 
 class YamlFile:
@@ -37,7 +52,8 @@ class YamlFile:
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = ", ".join(filter(None, (error.context, error.problem)))
-            raise ConfigError(f"{path}{line}: this is not valid YAML: {problem}.") from None
+            hint = _look_alike(error.problem_mark)
+            raise ConfigError(f"{path}{line}: this is not valid YAML: {problem}.{hint}") from None
         except yaml.reader.ReaderError as error:
             raise ConfigError(f"{path} must be UTF-8 text: {error.reason}.") from None
         except RecursionError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import io
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jianmu_core.cli import check, init, list_plugins, run
+from jianmu_core.cli import check, init, list_plugins, new_plugin, operate, run, worker
 from jianmu_core.cli.kit import Exit, Interrupted, exit_code_of, say
 from jianmu_core.contracts.errors import JianmuError
 from jianmu_core.plugins import Plugins, discover
@@ -29,7 +28,8 @@ class _ShortLog(logging.Handler):
     """Shows a logged error as its message and the line of the user's code, without a traceback."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
+        # Indented, so that text from an agent cannot pass for a line of the command's own.
+        text = record.getMessage().replace("\n", "\n    ")
         error = record.exc_info[1] if record.exc_info else None
         if error is not None and os.environ.get(DEBUG_VARIABLE):
             text += "\n" + "".join(traceback.format_exception(error))
@@ -62,13 +62,6 @@ def _add(app: typer.Typer, commands: dict[str, Any], panel: str) -> None:
             app.command(name, rich_help_panel=panel)(command)
 
 
-def _optional(module: str, name: str) -> Any:
-    try:
-        return getattr(importlib.import_module(f"jianmu_core.cli.{module}"), name)
-    except Exception:
-        return None
-
-
 def build_app() -> typer.Typer:
     """The command line, with the commands of every plugin that loads."""
     app = typer.Typer(
@@ -78,16 +71,11 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     running = {"init": init.init, "run": run.run, "resume": run.resume, "ask": run.ask}
-    more = {"worker": _optional("worker", "worker"), "check": check.check}
-    _add(app, {k: v for k, v in (running | more).items() if v}, "Run a team")
-    _add(app, _optional("operate", "COMMANDS") or {}, "See and steer it")
+    _add(app, {**running, "worker": worker.worker, "check": check.check}, "Run a team")
+    _add(app, operate.COMMANDS, "See and steer it")
     # A broken plugin must not take `jianmu plugins` down, since that says what is wrong with it.
     working = Plugins(disabled=[info.name for info in discover() if info.error])
-    extending = {
-        "plugins": list_plugins.plugins,
-        "new-plugin": _optional("new_plugin", "new_plugin"),
-    }
-    extending = {k: v for k, v in extending.items() if v}
+    extending = {"plugins": list_plugins.plugins, "new-plugin": new_plugin.new_plugin}
     _add(app, extending | working.offers("jianmu_commands"), "Plugins")
     return app
 

@@ -136,6 +136,9 @@ def default_store_file(project: Project) -> Path:
 def store_url(project: Path, given: str | None, create: bool = False) -> str:
     """The store that was given, or the project's own, or the file under its `.jianmu/`."""
     if given:
+        path = given.removeprefix("sqlite:///")
+        if not (create or path in (given, ":memory:", "") or Path(path).expanduser().exists()):
+            raise ConfigError(f"There is no file {path}.")
         return given
     loaded = load_project(project)
     if loaded.store_url is not None:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from jianmu_core.contracts.messages import USER
 from jianmu_core.runtime.front import AgentRuntime
 
 _LINES_A_SECOND = 20
+_LINES_HELD_BACK = 200
 _SECONDS_BETWEEN_TOTALS = 2.0
 _STREAMS_SHOWN = 4
 _STREAMED_TEXT = 300
@@ -31,6 +32,7 @@ class Progress:
         self._started = time.monotonic()
         self._second, self._lines_this_second = 0, 0
         self._live: Any = None
+        self._held_back: deque[str] | None = None
 
     @contextlib.asynccontextmanager
     async def following(self, runtime: AgentRuntime) -> AsyncIterator[None]:
@@ -56,14 +58,24 @@ class Progress:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave the terminal to a prompt."""
+        """Leave the terminal to a prompt, so that no agent's words can pass for part of it."""
+        held_back = self._held_back = deque(maxlen=_LINES_HELD_BACK)
         if self._live is not None:
             self._live.stop()
         try:
             yield
         finally:
+            self._held_back = None
+            for line in held_back:
+                say(line)
             if self._live is not None:
                 self._live.start()
+
+    def _say(self, line: str) -> None:
+        if self._held_back is None:
+            say(line)
+        else:
+            self._held_back.append(line)
 
     def summary(self) -> str:
         """The totals so far."""
@@ -79,7 +91,7 @@ class Progress:
                 self._draw()
             elif shown != self._totals:
                 shown = self._totals.copy()
-                say(f"Working: {self.summary()}")
+                self._say(f"Working: {self.summary()}")
 
     def _draw(self) -> None:
         from rich.console import Group
@@ -103,7 +115,7 @@ class Progress:
         if kind == "message_sent":
             self._totals["message"] += 1
             if payload["to_agent_id"] == USER and not payload["reply_to"]:
-                say(f"{self._name(agent_id)} to you: {one_line(payload['content'], 2000)}")
+                self._say(f"{self._name(agent_id)} to you: {one_line(payload['content'], 2000)}")
         elif kind == "agent_created":
             self._totals["agent"] += 1
             self._names |= short_names({agent_id: payload["role"]})
@@ -139,6 +151,6 @@ class Progress:
             self._second, self._lines_this_second = second, 0
         self._lines_this_second += 1
         if self._lines_this_second <= _LINES_A_SECOND:
-            say(f"{self._name(agent_id)}: {text}")
+            self._say(f"{self._name(agent_id)}: {text}")
         elif self._lines_this_second == _LINES_A_SECOND + 1:
-            say("(Some lines are left out. `jianmu log` has them all.)")
+            self._say("(Some lines are left out. `jianmu log` has them all.)")

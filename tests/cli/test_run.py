@@ -98,6 +98,7 @@ def test_output_cannot_drive_the_terminal_but_json_is_exact(project):
         (("run", ".", "--store", "sqlit:///x"), 2, "Did you mean 'sqlite'"),
         (("run", ".", "--store", "sqlite:///team.py"), 4, "not a database"),
         (("resume", "."), 2, "no sessions"),
+        (("resume", ".", "--store", "sqlite:///typo.db"), 2, "no file typo.db"),
     ],
 )
 def test_a_mistake_has_an_exit_code_and_no_traceback(project, arguments, code, text):

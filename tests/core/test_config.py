@@ -78,6 +78,7 @@ def test_the_environment_is_read_and_two_projects_keep_their_own_modules(tmp_pat
         ("model:\n  use: openai:x\n  rpn: 1", "line 3: .*Did you mean 'rpm'"),
         ("roles:\n\ta: b", "line 2: this is not valid YAML"),
         ("entry: !!python/object/apply:os.getcwd []", "line 1"),
+        ("entry：a\nroles: {}", "line 2: .*full-width colon"),
         ("- a list", "must be a mapping"),
         ("a: &a [*a]", "50 levels"),
         ("entry: 领导".encode("gbk"), "UTF-8"),
