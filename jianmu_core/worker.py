@@ -88,6 +88,30 @@ class _Failures:
         return {name: end - now for name, (end, _) in self._rests.items() if now < end}
 
 
+class _Stirring:
+    """Notices work that begins and ends between two looks at a session.
+
+    It listens for one event after each look, since a subscriber makes every event cost more.
+    """
+
+    def __init__(self, runtime: AgentRuntime) -> None:
+        self._bus = runtime.event_bus
+        self._listen()
+
+    def _listen(self) -> None:
+        self._seen = False
+        self._unsubscribe = self._bus.subscribe(self._see)
+
+    def _see(self, _event: object) -> None:
+        self._seen = True
+        self._unsubscribe()
+
+    def since_last_look(self) -> bool:
+        if seen := self._seen:
+            self._listen()
+        return seen
+
+
 class Worker:
     """Hosts up to *max_sessions* sessions of *store*, each as an `AgentRuntime` with *options*.
 
@@ -125,11 +149,18 @@ class Worker:
         """The sessions that are hosted now."""
         return list(self._hosted)
 
+    @property
+    def failing(self) -> list[str]:
+        """The sessions that failed here, and wait to be tried again."""
+        return list(self._failures.resting())
+
     async def run(self) -> None:
         """Work until cancelled. Then let effects in flight end, and hand every session over."""
         # A mistake in the options ends the worker now, rather than failing each session later.
         await AgentRuntime(**self._options).close_async()
         loop = asyncio.get_running_loop()
+        # New ones for each run: an earlier run has left these set, or tied to its event loop.
+        self._look_again, self._draining = asyncio.Event(), asyncio.Event()
 
         def on_work() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -201,7 +232,10 @@ class Worker:
 
     async def _until_idle(self, runtime: AgentRuntime) -> None:
         delay, worked, busy_at = _FIRST_CHECK, False, time.monotonic()
+        stirring = _Stirring(runtime)
         while not self._draining.is_set():
+            if stirring.since_last_look():
+                worked, busy_at = True, time.monotonic()
             full = len(self._hosted) >= self.max_sessions
             work_at = runtime.next_work_at()
             if work_at is not None and work_at < time.time() + (_NEAR_WHEN_FULL if full else _NEAR):

@@ -9,6 +9,8 @@ import json
 import logging
 import os
 import re
+import sys
+import threading
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +22,7 @@ from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.worker import DEFAULT_LINGER, DEFAULT_MAX_SESSIONS, Worker, logger
 
 _REQUEST_TIMEOUT = 5.0
+_THREAD_GRACE = 2.0
 
 
 def worker(
@@ -45,6 +48,11 @@ def worker(
     loaded = kit.load_project(project, model)
     options = loaded.options()
     del options["store"]
+    if (store or loaded.store_url or "").lower().startswith(("memory:", "sqlite:///:memory:")):
+        raise ConfigError(
+            "No other process can reach a store in memory, so this worker would never get work. "
+            "Pass --store with a SQLite file or a PostgreSQL URL."
+        )
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     with (
         kit.opened_store(project, store, create=True) as opened,
@@ -75,7 +83,23 @@ async def _serve(host: Worker, address: tuple[str, int] | None) -> None:
             name, port = server.sockets[0].getsockname()[:2]
             kit.say(f"Health check: http://{f'[{name}]' if ':' in name else name}:{port}/health")
         kit.say(f"Worker {os.getpid()} is taking up to {host.max_sessions} sessions at once.")
-        await host.run()
+        try:
+            await host.run()
+        except asyncio.CancelledError:
+            timer = threading.Timer(_THREAD_GRACE, _abandon_threads)
+            timer.daemon = True
+            timer.start()
+            raise
+
+
+def _abandon_threads() -> None:
+    """Python waits at exit for a sync call that was cut off, though its session has moved on."""
+    main = threading.main_thread()
+    if any(each is not main and not each.daemon for each in threading.enumerate()):
+        kit.say("Stopped, without waiting for the calls that still run in threads.")
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(kit.Exit.OK)
 
 
 async def _answer(host: Worker, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -86,11 +110,12 @@ async def _answer(host: Worker, reader: asyncio.StreamReader, writer: asyncio.St
     ):
         request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _REQUEST_TIMEOUT)
         code, body = HTTPStatus.NOT_FOUND, json.dumps({"error": "Only GET /health is served."})
-        if re.match(rb"GET /health[ ?]", request):
+        if re.match(rb"(GET|HEAD) /health[ ?]", request):
             code = HTTPStatus.OK if host.status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
             load = {"sessions": len(host.sessions), "max_sessions": host.max_sessions}
-            body = json.dumps({"status": host.status, **load})
-        writer.write(
+            body = json.dumps({"status": host.status, **load, "failing": len(host.failing)})
+        head = (
             f"HTTP/1.1 {code.value} {code.phrase}\r\nContent-Type: application/json\r\n"
-            f"Content-Length: {len(body) + 1}\r\nConnection: close\r\n\r\n{body}\n".encode()
+            f"Content-Length: {len(body) + 1}\r\nConnection: close\r\n\r\n"
         )
+        writer.write((head if request.startswith(b"HEAD ") else f"{head}{body}\n").encode())

@@ -64,9 +64,14 @@ async def sleeper(profile, state, ctx):
     return {"output": time.time()}
 
 
+def fetch(url, method="GET"):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(urllib.request.Request(url, method=method), timeout=30)
+
+
 def health(url):
     try:
-        answer = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30)
+        answer = fetch(url)
     except urllib.error.HTTPError as refusal:
         answer = refusal
     with answer:
@@ -89,6 +94,29 @@ async def test_a_command_is_not_lost_to_a_session_that_is_closing(store):
         for number in range(1, 25):
             assert (await client.ask("", to_agent_id="c", timeout=30)).content == number
             await asyncio.sleep(number / 1000)
+
+
+async def test_a_session_in_steady_use_stays_open_however_quick_its_work(store, openings):
+    client = connect(store, "chat")
+    async with working(store, counter, linger=1.5):
+        await client.spawn("counter", agent_id="c")
+        longest_gap, began = 0, time.monotonic()
+        while (asked := time.monotonic()) < began + 3:
+            await client.ask("", to_agent_id="c")
+            await asyncio.sleep(0.2)
+            longest_gap = max(longest_gap, time.monotonic() - asked)
+    # On a machine that stalls, the session may really have been idle for that long.
+    assert openings("chat") == 1 or longest_gap > 0.75
+
+
+async def test_a_worker_that_was_stopped_can_run_again(store, openings):
+    async with working(store, sleeper) as worker:
+        await until(lambda: worker.status == "ok")
+    running = asyncio.create_task(worker.run())
+    await asyncio.wait_for(connect(store, "job").run("sleeper", 0.3), 30)
+    running.cancel()
+    await asyncio.wait([running])
+    assert openings("job") == 1
 
 
 async def test_a_far_timer_holds_no_place_and_still_fires(store, openings):
@@ -138,10 +166,11 @@ async def test_neither_a_corrupt_session_nor_a_held_one_makes_it_spin(store, ope
     def failures():
         return [text for text in caplog.messages if "'corrupt' failed" in text]
 
-    async with working(store, sleeper, max_sessions=2):
+    async with working(store, sleeper, max_sessions=2) as worker:
         began = time.monotonic()
         await connect(store, "healthy").run("sleeper", 0)
         await until(lambda: len(failures()) == 2)
+        assert worker.failing == ["corrupt"]
     assert time.monotonic() - began >= 1 and "for 2 s" in failures()[1]
     assert openings("held") == 1
 
@@ -169,6 +198,8 @@ async def test_sigterm_lets_an_effect_end_and_hands_the_job_over(store, store_ur
     url = fleet.health_url(first)
     await until(lambda: health(url) == (200, "ok"))
     assert health(url.replace("/health", "/other"))[0] == 404
+    with fetch(url) as whole, fetch(url, "HEAD") as head:
+        assert json.load(whole)["failing"] == 0 and head.status == 200
     given = ("--role", "payer", "--session", "bill", "--store", store_url, "--detach")
     assert jianmu("run", PROJECT, "pay", *given, env=fleet.environment).stdout == "bill\n"
     await until(fleet.ledger)
@@ -180,6 +211,24 @@ async def test_sigterm_lets_an_effect_end_and_hands_the_job_over(store, store_ur
     result = await connect(store, "bill").run("payer", "pay", agent_id="payer")
     assert result.output == [first.pid, second.pid] and len(fleet.ledger()) == 1
     assert first.wait(30) == 0
+
+
+async def test_sigterm_ends_a_worker_whose_threads_outlast_close_timeout(fleet, tmp_path):
+    url = f"sqlite:///{tmp_path}/team.db"
+    fleet.environment["FLEET_CLOSE_TIMEOUT"] = "0.1"
+    process = await fleet.start(url)
+    async with connect(url, "job") as client:
+        await client.start("blocker", "effect")
+        await client.start("blocker", "plain")
+        await until(lambda: len(fleet.ledger()) == 2)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(30) == 0
+
+
+@pytest.mark.parametrize("url", ["memory:", "sqlite:///:memory:"])
+def test_a_store_that_no_other_process_can_reach_is_refused(url, fleet):
+    done = jianmu("worker", PROJECT, "--store", url, env=fleet.environment)
+    assert done.returncode == 2 and "No other process" in done.stderr
 
 
 async def test_an_unsafe_effect_cut_off_by_a_kill_waits_for_a_decision(store, store_url, fleet):

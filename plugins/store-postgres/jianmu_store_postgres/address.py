@@ -7,6 +7,7 @@ quote it, and libpq's own, which do, are not passed on.
 from __future__ import annotations
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -60,8 +61,11 @@ class Address:
         given = _libpq_parameters(parts[1], theirs)
         place = ":".join(filter(None, (given.get("host", "the default host"), given.get("port"))))
         database = f" database {given['dbname']!r}" if "dbname" in given else ""
+        defaults = dict(_LIBPQ_DEFAULTS)
+        if os.environ.get("PGCONNECT_TIMEOUT"):  # A parameter would override the variable.
+            del defaults["connect_timeout"]
         return cls(
-            conninfo=make_conninfo(**{**_LIBPQ_DEFAULTS, **given, "client_encoding": "UTF8"}),
+            conninfo=make_conninfo(**{**defaults, **given, "client_encoding": "UTF8"}),
             label=f"PostgreSQL{database} at {place}",
             schema=_schema(ours["schema"]),
             lease=_number(ours, "lease", float),

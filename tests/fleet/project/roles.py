@@ -56,3 +56,17 @@ async def payer(profile, state, ctx):
     """Makes one effect that must not repeat, and says which processes began and ended the job."""
     began_in = await ctx.effect(pay, profile.task)
     return {"output": [began_in, await ctx.effect(os.getpid)]}
+
+
+def block(job):
+    note("began", job, 0, None)
+    time.sleep(600)
+
+
+@role
+async def blocker(profile, state, ctx):
+    """Blocks a thread of the runtime's, or one of the event loop's."""
+    if profile.task == "effect":
+        await ctx.effect(block, profile.task)
+    else:
+        await asyncio.to_thread(block, profile.task)

@@ -93,6 +93,13 @@ def test_a_server_that_never_answers_times_out():
         assert "timeout" in refusal(url, StoreError)
 
 
+def test_the_variable_for_the_connection_time_out_is_obeyed(closed_port, monkeypatch):
+    monkeypatch.setenv("PGCONNECT_TIMEOUT", "soon")
+    url = f"postgresql://me:{SECRET}@127.0.0.1:{closed_port}/db"
+    assert "connect_timeout" in refusal(url, StoreError)
+    assert "refused" in refusal(url + "?connect_timeout=2", StoreError)
+
+
 def test_a_wrong_password_ends_the_worker_with_the_servers_reason(url, tmp_path):
     environment = {"FLEET_FOLDER": str(tmp_path)}
     done = jianmu("worker", PROJECT, "--store", as_user(url, "nobody"), env=environment)
