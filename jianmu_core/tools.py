@@ -85,7 +85,15 @@ def _make_tool(
 
 async def call_in_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that may block. A wrapper of an async function is awaited too."""
-    result = await asyncio.to_thread(function, *args, **kwargs)
+
+    def call() -> Any:
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:
+            # A future cannot hold this one exception, and would never end.
+            raise RuntimeError("The function raised StopIteration.") from error
+
+    result = await asyncio.to_thread(call)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -1,12 +1,15 @@
 """Kernel tests run once for each store that `--stores` names."""
 
+import os
+
 import pytest
 
 from jianmu_core import AgentTeam, open_store
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stores", default="memory,sqlite", help="of memory, sqlite and postgres")
+    default = os.environ.get("JIANMU_TEST_STORES", "memory,sqlite")
+    parser.addoption("--stores", default=default, help="of memory, sqlite and postgres")
 
 
 def pytest_generate_tests(metafunc):

@@ -252,3 +252,5 @@ def _print_output(call: _Invocation, agent_id: str, output: Any, usage: Any) -> 
         print(kit.safe(text), end="")
     elif output is not None:
         print(kit.safe(output))
+    elif not call.quiet:
+        kit.say(f"Agent {agent_id} gave no output. To see what it did: {call.suggest('log')}")

@@ -19,12 +19,19 @@ def _refuse_change(*_: Any, **__: Any) -> NoReturn:
 class _NoFields(dict[str, Any]):
     __setitem__ = __ior__ = update = setdefault = _refuse_change
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
 
 class CheckedCalls(list[Any]):
     """Tool calls that are in their stored form, and so need not be checked or copied again."""
 
     __slots__ = ()
     __iadd__ = __setitem__ = append = extend = insert = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain list, which its owner may change."""
+        return list, (list(self),)
 
 
 # Most messages have none of these. Sharing them spares the collector three objects for each.

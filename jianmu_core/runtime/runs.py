@@ -165,6 +165,8 @@ class Runs:
             )
         notes, now = self._journal.notes, time.time()
         notes.append(("agent_run_completed", host.id, now, host.request_id, host.run, status))
+        if host.attached_to is not None and host.run == 1 and not (host.sent or host.starter):
+            session.supervisor.report_task(host)
         if status is SUCCESS and host.trigger == "once":
             session.supervisor.finish(host)
         queue = mailbox.queue

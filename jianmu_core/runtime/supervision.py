@@ -167,6 +167,22 @@ class Supervisor:
             text = f"Agent {host.id} of role {host.profile.role} failed: {failure.text}"
             self._session.dead_letters.tell(parent, text, host)
 
+    def report_task(self, host: Host) -> None:
+        """Plain code has ended its task with no word, and a model may be waiting for one."""
+        parent = self._session.directory.find(host.attached_to)
+        if parent is None or not parent.runner.conversational or host.runner.conversational:
+            return
+        if host.error is not None:
+            text = f"Agent {host.id} of role {host.profile.role} failed: {host.error.text}"
+            self._session.dead_letters.tell(parent, text, host)
+        elif parent.takes_mail and (output := host.state.get("output")) is not None:
+            # Middleware may refuse it, as it may any message.
+            try:
+                host.send(output, parent.id, None, None, {"answer": True})
+            except Exception as error:
+                text = f"The output of agent {host.id} was refused: {describe_error(error)}"
+                self._session.dead_letters.tell(parent, text, host)
+
     def finish(self, host: Host) -> None:
         """A role that runs once has succeeded."""
         self.end(host, AgentStatus.FINISHED, "its recipient has finished")

@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import dataclasses
+import sys
 import threading
 
 import pytest
@@ -296,13 +297,15 @@ async def test_deps_that_are_passed_to_an_effect_stay_out_of_the_store(open_team
     assert not any(b"secret" in raw for _, raw in store.reader("default").scan(""))
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
-async def test_eager_tasks_work(open_team):
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-    job = doing(lambda ctx: ctx.effect(abs, -1))
-    team = await open_team(job, role("quick")(_at_once))
+# Eager tasks came with Python 3.12.
+@pytest.mark.parametrize(
+    "factory", [None, *([asyncio.eager_task_factory] if sys.version_info >= (3, 12) else [])]
+)
+async def test_each_task_factory_of_asyncio_works(open_team, factory):
+    @role
+    async def quick(profile, state, ctx):
+        return {"output": 2}
+
+    asyncio.get_running_loop().set_task_factory(factory)
+    team = await open_team(doing(lambda ctx: ctx.effect(abs, -1)), quick)
     assert [(await team.run(name)).output for name in ("job", "quick")] == [1, 2]
-
-
-async def _at_once(profile, state, ctx):
-    return {"output": 2}

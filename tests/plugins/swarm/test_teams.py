@@ -352,3 +352,19 @@ async def test_a_wrong_recipient_is_told_the_ids_and_a_dead_letter_is_reported(o
     seen = text_of(model.requests[-1].messages)
     assert "Ids and roles: s1 (scout)" in seen and "exactly one of to, group_id and topic" in seen
     assert '<message from="runtime">' in seen and "became a dead letter" in seen
+
+
+@pytest.mark.parametrize(("result", "heard"), [({"output": 42}, "42"), (False, "failed")])
+async def test_a_model_hears_how_the_task_of_its_plain_helper_ended(open_team, result, heard):
+    checker = role(name="checker")(lambda profile, state, ctx: result)
+    team = await open_team(member("lead", delegating("checker")), checker)
+    assert heard in (await team.run("lead", "go")).output
+
+
+async def test_a_sync_tool_that_raises_stop_iteration_gives_an_error_result(open_team):
+    def first_match() -> str:
+        return next(iter(()))
+
+    model = ScriptedModel(call("first_match"), lambda request: request.messages[-1].content)
+    team = await open_team(member("lead", model, tools=[first_match]))
+    assert "StopIteration" in (await asyncio.wait_for(team.run("lead", "go"), 20)).output
