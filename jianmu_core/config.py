@@ -44,8 +44,9 @@ class Project:
     @classmethod
     def load(cls, path: str | os.PathLike[str] = ".", model: str | None = None) -> Project:
         """Read the file at *path*, or in that folder. *model* replaces the file's default model."""
-        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
-        if not file.is_file():
+        # Unlike those of `Path`, these tests do not raise for a name that is too long.
+        file = Path(path) / FILE_NAME if os.path.isdir(path) else Path(path)  # noqa: PTH112
+        if not os.path.isfile(file):  # noqa: PTH113
             raise ConfigError(f"There is no {file}. `jianmu init` makes a project.")
         return cls(YamlFile(file), model)
 

@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
@@ -30,6 +31,8 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Work = Callable[[AgentTeam], Awaitable[tuple[str, Any]]]
 """Gives the id of the agent that was awaited, and its output."""
 
+_QUESTION = "jianmu-ask"
+
 
 @dataclass
 class _Invocation:
@@ -42,6 +45,31 @@ class _Invocation:
     quiet: bool
     session: str = ""
     opened: bool = False
+    ending: dict[str, Any] | None = None
+    """What `--json` prints, beside the session's name."""
+
+    @contextlib.contextmanager
+    def reported(self) -> Iterator[Self]:
+        """With `--json`, keep stdout for one object, however the block ends."""
+        if not self.as_json:
+            yield self
+            return
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield self
+        except kit.Interrupted:
+            self.end_without_output("interrupted", None)
+            raise
+        except JianmuError as error:
+            is_waiting = kit.exit_code_of(error) is kit.Exit.WAITING
+            self.end_without_output("waiting" if is_waiting else "failed", str(error))
+            raise
+        finally:
+            if self.ending is not None:
+                kit.print_json({"session": self.session or None, **self.ending})
+
+    def end_without_output(self, status: str, error: str | None) -> None:
+        self.ending = {"status": status, "output": None, "error": error}
 
     def suggest(self, *words: str) -> str:
         where = ["--session", self.session]
@@ -66,20 +94,25 @@ def run(
     quiet: Quiet = False,
 ) -> None:
     """Start a project's entry role on a task, and print its output."""
-    loaded = kit.load_project(project, model)
-    options = loaded.options()
-    entry = _entry(loaded, role, options["roles"])
     name = session or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    call = _Invocation(project, store, model, as_json, quiet, name)
+    with _Invocation(project, store, model, as_json, quiet, name).reported() as call:
+        if task is None and " " in str(project) and not os.path.exists(project):  # noqa: PTH110
+            raise ConfigError(
+                f"There is no project {kit.one_line(str(project), 40)!r}. "
+                "If that is the task, name the project first: jianmu run . 'the task'."
+            )
+        loaded = kit.load_project(project, model)
+        options = loaded.options()
+        entry = _entry(loaded, role, options["roles"])
 
-    async def work(team: AgentTeam) -> tuple[str, Any]:
-        return entry, (await team.run(entry, task, agent_id=entry)).output
+        async def work(team: AgentTeam) -> tuple[str, Any]:
+            return entry, (await team.run(entry, task, agent_id=entry)).output
 
-    with kit.opened_store(project, store, create=True) as opened:
-        if detach:
-            _detach(opened, call, entry, task)
-        else:
-            _attend(loaded, options, opened, call, work)
+        with kit.opened_store(project, store, create=True) as opened:
+            if detach:
+                _detach(opened, call, entry, task)
+            else:
+                _attend(loaded, options, opened, call, work)
 
 
 def resume(
@@ -93,21 +126,25 @@ def resume(
     quiet: Quiet = False,
 ) -> None:
     """Continue a session from where it stopped."""
-    loaded = kit.load_project(project, model)
-    options = loaded.options()
 
     async def work(team: AgentTeam) -> tuple[str, Any]:
-        agent_ids = await team.unfinished() or [_first_agent(team)]
+        agent_ids = await team.unfinished()
+        if not agent_ids and (key := await _last_question(team)):
+            agent_id = key.split(" ", 2)[2]
+            return agent_id, (await team.ask(None, to_agent_id=agent_id, dedupe_key=key)).content
+        agent_ids = agent_ids or [_first_agent(team)]
         results = await asyncio.gather(*map(team.wait, agent_ids))
         return agent_ids[0], results[0].output
 
-    with kit.opened_store(project, store) as opened:
-        name = (
-            kit.existing_session(opened, session) if session else asyncio.run(_unfinished(opened))
-        )
-        _attend(
-            loaded, options, opened, _Invocation(project, store, model, as_json, quiet, name), work
-        )
+    with _Invocation(project, store, model, as_json, quiet, session or "").reported() as call:
+        loaded = kit.load_project(project, model)
+        options = loaded.options()
+        with kit.opened_store(project, store) as opened:
+            if session:
+                kit.existing_session(opened, session)
+            else:
+                call.session = asyncio.run(_unfinished(opened))
+            _attend(loaded, options, opened, call, work)
 
 
 def ask(
@@ -121,23 +158,29 @@ def ask(
     quiet: Quiet = False,
 ) -> None:
     """Put a follow-up question to an existing session, and print the reply."""
-    if len(words) > 2:
-        raise ConfigError("Put the question in quotes: jianmu ask [PROJECT] 'the question'.")
     project, question = Path(words[0]) if len(words) == 2 else project, words[-1]
-    loaded = kit.load_project(project, model)
 
     async def work(team: AgentTeam) -> tuple[str, Any]:
         agent_id = to or _first_agent(team)
-        return agent_id, (await team.ask(question, to_agent_id=agent_id)).content
+        key = f"{_QUESTION} {os.urandom(8).hex()} {agent_id}"
+        return agent_id, (await team.ask(question, to_agent_id=agent_id, dedupe_key=key)).content
 
-    with kit.opened_store(project, store) as opened:
-        call = _Invocation(
-            project, store, model, as_json, quiet, kit.existing_session(opened, session)
-        )
-        if opened.is_owned(call.session):
-            kit.run_until_signal(_ask_owner(opened, call, question, to))
-        else:
-            _attend(loaded, loaded.options(), opened, call, work)
+    with _Invocation(project, store, model, as_json, quiet, session or "").reported() as call:
+        if len(words) > 2:
+            raise ConfigError("Put the question in quotes: jianmu ask [PROJECT] 'the question'.")
+        loaded = kit.load_project(project, model)
+        with kit.opened_store(project, store) as opened:
+            call.session = kit.existing_session(opened, session)
+            if opened.is_owned(call.session):
+                kit.run_until_signal(_ask_owner(opened, call, question, to))
+            else:
+                _attend(loaded, loaded.options(), opened, call, work)
+
+
+async def _last_question(team: AgentTeam) -> str | None:
+    """The dedupe key of the latest `jianmu ask`, whose reply `resume` then prints."""
+    keys = (await team.runtime._committed()).outside.ask_keys()
+    return next((key for key in reversed(keys) if key.startswith(f"{_QUESTION} ")), None)
 
 
 def _entry(project: Project, chosen: str | None, roles: dict[str, Any]) -> str:
@@ -175,9 +218,7 @@ def _detach(store: MessageStore, call: _Invocation, entry: str, task: str | None
         )
     asyncio.run(connect(store, call.session).start(entry, task, agent_id=entry))
     if call.as_json:
-        kit.print_json(
-            {"session": call.session, "agent_id": entry, "status": "queued", "output": None}
-        )
+        call.ending = {"agent_id": entry, "status": "queued", "output": None}
     else:
         print(kit.safe(call.session))
         kit.say(f"Queued for a worker. To watch: {call.suggest('log', '--follow')}")
@@ -221,30 +262,23 @@ def _attend(
     try:
         kit.run_until_signal(attended())
     except kit.Interrupted:
-        _print_ending(call, "interrupted", None)
         if call.opened:
             kit.say(f"\nStopped. Nothing is lost. To continue: {call.suggest('resume')}")
         raise
     except JianmuError as error:
         code = kit.exit_code_of(error)
-        _print_ending(call, "waiting" if code is kit.Exit.WAITING else "failed", str(error))
         if code is not kit.Exit.WAITING or not call.opened:
             raise
+        call.end_without_output("waiting", str(error))
         kit.say(
             f"Error: {error}\nNothing is lost. Once that is dealt with: {call.suggest('resume')}"
         )
         raise typer.Exit(code) from None
 
 
-def _print_ending(call: _Invocation, status: str, error: str | None) -> None:
-    if call.as_json:
-        kit.print_json({"session": call.session, "status": status, "output": None, "error": error})
-
-
 def _print_output(call: _Invocation, agent_id: str, output: Any, usage: Any) -> None:
     if call.as_json:
-        ending = {"session": call.session, "status": "done", "agent_id": agent_id}
-        kit.print_json({**ending, "output": output, "usage": usage})
+        call.ending = {"status": "done", "agent_id": agent_id, "output": output, "usage": usage}
     elif isinstance(output, dict | list):
         import yaml
 

@@ -34,6 +34,7 @@ EVENT_TYPES = (
     "topic_subscribed",
     "topic_unsubscribed",
     "runtime_restored",
+    "command_refused",
     "model_completed",
     "tool_started",
     "tool_finished",

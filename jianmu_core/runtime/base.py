@@ -172,7 +172,6 @@ class RuntimeBase:
 
         Nothing is replaced until every agent in the snapshot has been built.
         """
-        session = await self._opened()
         snapshot: Any = thread_id
         if not isinstance(thread_id, dict):
             if self.options.checkpointer is None:
@@ -184,19 +183,25 @@ class RuntimeBase:
                     f"There is no snapshot of thread {self._thread(thread_id)!r}."
                 )
         records = snapshots.records_of(snapshot)
-        self._try_out(records)
-        await session.close("A snapshot has replaced the session.", release=False)
-        try:
-            outcome = session.owned.commit(
-                snapshots.replacing(self.store.reader(self.session_id), records)
-            )
-            if outcome is not None:
-                await outcome
-        finally:
-            self._adopt(session.owned)
-        restored = self._session()
-        restored.journal.emit("runtime_restored", None, {"agents": len(snapshot["hosts"])})
-        await restored.journal.flush()
+        if not self._initialized:
+            await self._opened()
+        # A caller that gave up half-way would leave the old session closed, and no new one open.
+        await asyncio.shield(self._replace(records, len(snapshot["hosts"])))
+
+    async def _replace(self, records: dict[str, bytes], agents: int) -> None:
+        async with self._alone():
+            session = self._session()
+            self._try_out(records)
+            await session.close("A snapshot is replacing the session.", release=False)
+            try:
+                batch = snapshots.replacing(self.store.reader(self.session_id), records)
+                if (outcome := session.owned.commit(batch)) is not None:
+                    await outcome
+            finally:
+                self._adopt(session.owned)
+            restored = self._session()
+            restored.journal.emit("runtime_restored", None, {"agents": agents})
+            await restored.journal.flush()
 
     def _try_out(self, records: dict[str, bytes]) -> None:
         readable = SortedRecords()

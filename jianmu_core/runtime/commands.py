@@ -10,12 +10,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import logging
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.codec import from_json, loads, to_json
 from jianmu_core.contracts.errors import unknown_name
-from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.failures import Failure, describe_error
 from jianmu_core.contracts.messages import USER
 from jianmu_core.contracts.stores import COMMAND_PREFIX
 from jianmu_core.contracts.values import state_value
@@ -23,6 +24,8 @@ from jianmu_core.runtime import jobs
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
+
+logger = logging.getLogger("jianmu")
 
 
 class Commands:
@@ -105,8 +108,15 @@ class Commands:
                 raise unknown_name("command", name, [*quick, *_WAITING])
             result = {"value": to_json(quick[name](**from_json(arguments)))}
         except Exception as error:
-            result = {"error": list(Failure.of(error))}
+            result = self._refusal(name, error)
         session.tables.results.put(command_id, result)
+
+    def _refusal(self, name: str, error: Exception) -> dict[str, Any]:
+        """The client may have queued the command and left, so the session tells of it too."""
+        session, text = self._session, describe_error(error)
+        logger.warning("Session %r refused a queued %s: %s", session.id, name, text)
+        session.journal.emit("command_refused", None, {"command": name, "error": text})
+        return {"error": list(Failure.of(error))}
 
     def _quick_commands(self) -> dict[str, Callable[..., Any]]:
         session = self._session
@@ -136,7 +146,9 @@ class Commands:
         try:
             result = {"value": to_json(await _WAITING[name](session, **from_json(arguments)))}
         except Exception as error:
-            result = {"error": list(Failure.of(error))}
+            # An ask or a run has a client that waits for its error, and a send may not.
+            is_told = name != "send" or session.closing
+            result = {"error": list(Failure.of(error))} if is_told else self._refusal(name, error)
         if session.stopped is None:
             session.tables.accepted.pop(command_id)
             session.tables.results.put(command_id, result)

@@ -224,7 +224,7 @@ class Effects:
                     self._record(frame, call, FAILED, Failure("TimeoutError", text), cancellation)
                     call.raised_at = frame.count
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if call.state != STARTED:
                     raise
                 self._record(frame, call, FAILED, Failure.of(error), error)

@@ -143,6 +143,12 @@ class Outside:
             outcome = timed_out(target_id)
         return _reply(outcome)
 
+    def ask_keys(self) -> list[str]:
+        """The dedupe keys of asks, oldest first."""
+        rows = self._session.tables.dedupe.rows
+        asks = sorted((first[0], key) for key, first in rows.items() if key.startswith("ask "))
+        return [key.removeprefix("ask ") for _, key in asks]
+
     def _outcome(self, seq: int, dedupe_key: str | None) -> Message | Failure | None:
         stored = self._session.tables.outcomes.rows.get(str(seq), "")
         if stored == "":

@@ -107,7 +107,10 @@ def records_of(snapshot: Any) -> dict[str, bytes]:
 def replacing(stored: Readable, records: dict[str, bytes]) -> Batch:
     """The batch that puts *records* in place of the session's own."""
     old = (key for key, _ in stored.scan("") if not key.startswith(COMMAND_PREFIX))
-    return Batch([], {**dict.fromkeys(old), **records}, wake_at=0)
+    # Event numbers keep rising, so that a reader's place in the log stays good.
+    meta, logged = loads(records[layout.META]), loads(stored.get(layout.META) or b"{}")
+    meta["events"] = max(meta.get("events", 0), logged.get("events", 0))
+    return Batch([], {**dict.fromkeys(old), **records, layout.META: dumps(meta)}, wake_at=0)
 
 
 class Trial:

@@ -77,16 +77,20 @@ class Supervisor:
         hand = host.runner.last_hand(node)
         failures = host.mailbox.count_failure(hand[1][-1].seq) if hand else 0
         if options.restart_policy != "never" and failures >= options.delivery_max_failures:
-            logger.warning("Agent %r gave up on a message: %s", host.id, text, exc_info=error)
+            self._log(logging.WARNING, host, "gave up on a message", text, error)
             self._give_up_message(host, node, f"handling it failed {failures} times: {text}")
         elif options.restart_policy == "never" or host.restarts >= options.max_restarts:
-            logger.warning("Agent %r failed: %s", host.id, text, exc_info=error)
+            self._log(logging.WARNING, host, "failed", text, error)
             self.fail(host, host.error)
         else:
-            logger.info("Agent %r will try again: %s", host.id, text, exc_info=error)
+            self._log(logging.INFO, host, "will try again", text, error)
             if node is None:
                 self.start_over(host)
             self._back_off(host)
+
+    def _log(self, level: int, host: Host, what: str, why: str, error: Exception | None) -> None:
+        line = f"Agent %r {what}, in session %r: %s"
+        logger.log(level, line, host.id, self._session.id, why, exc_info=error)
 
     def _give_up_message(self, host: Host, node: Behaviour | None, reason: str) -> None:
         runner = host.runner
@@ -143,7 +147,7 @@ class Supervisor:
     def hold(self, host: Host, failure: Failure) -> None:
         """Stop the agent where it is, with its mail, until the cause is fixed."""
         if self._session.stopped is None:
-            logger.warning("Agent %r is held: %s", host.id, failure.text)
+            self._log(logging.WARNING, host, "is held", failure.text, None)
         host.ended = AgentStatus.HELD
         host.error = failure
         host.refresh_gate()
@@ -185,7 +189,7 @@ class Supervisor:
 
     def finish(self, host: Host) -> None:
         """A role that runs once has succeeded."""
-        self.end(host, AgentStatus.FINISHED, "its recipient has finished")
+        self.end(host, AgentStatus.FINISHED, "its recipient has finished, as trigger='once' says")
         self._session.lifecycle.note_finished(host)
 
     def end(self, host: Host, status: AgentStatus, reason: str) -> None:

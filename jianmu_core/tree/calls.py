@@ -26,6 +26,8 @@ _VOID = -1
 """The `raised_at` of a call that was discarded, and whose outcome no longer counts."""
 
 PROGRESS = "progress"
+RETURNED = "returned"
+"""The kind of the progress of a node that has returned, and that no tick has seen yet."""
 OUTSIDE_EFFECTS = ("effect", "tool")
 _WHILE_UNSETTLED = ("token", "deadline", "retry_safe", "arguments", "approval_id", "raised_at")
 
@@ -150,6 +152,11 @@ class CallRecord:
             self.open[key] = call
         elif self.open:
             self.open.pop(key, None)
+
+    def returned(self) -> str | None:
+        """The value of the status with which the node has returned, if that is recorded."""
+        progress = self.calls.get(PROGRESS)
+        return progress.value if progress is not None and progress.kind == RETURNED else None
 
     def reopen(self, error: BaseException) -> None:
         """Let the call that raised *error* be tried again, unless that could repeat an effect."""

@@ -201,8 +201,14 @@ class AsyncNode(Node):
         if not hasattr(attempt, "task"):
             # An eager task factory runs this before `create_task` has returned.
             attempt.task = asyncio.current_task()  # type: ignore[assignment]
+        runner = attempt.runner
         try:
-            attempt.result = await self.update_async()
+            if runner.branched and (returned := attempt.record.returned()):
+                attempt.result = Status(returned)
+            else:
+                attempt.result = await self.update_async()
+                if runner.branched and not attempt.over and isinstance(attempt.result, Status):
+                    runner.publish_on_return(attempt)
         except asyncio.CancelledError as cancellation:
             attempt.error = EffectError(f"Node {self.name!r} was cancelled.")
             attempt.error.__cause__ = cancellation
@@ -212,7 +218,7 @@ class AsyncNode(Node):
             attempt.error = error
         if not attempt.over:
             attempt.over = attempt.done = True
-            attempt.runner.agent.task_changed(attempt)
+            runner.agent.task_changed(attempt)
         # The task's context refers to the frame, and a cycle would wait for the collector.
         CURRENT.set(None)
 
@@ -230,10 +236,11 @@ class AsyncNode(Node):
         if self._attempt is not None:
             self.cancel()
         if self.tree_runner is not None and self.tree_index in self.tree_runner.records:
-            calls = self.tree_runner.records[self.tree_index].calls
+            record = self.tree_runner.records[self.tree_index]
+            calls = record.calls
             outcomes = {key: call.outcome() for key, call in calls.items() if type(key) is int}
             self.tree_runner.drop_record(self.tree_index)
-            if new_status is INVALID:
+            if new_status is INVALID and not record.returned():
                 # Whoever stops the node may be in an effect, or in a node that later raises.
                 token = CURRENT.set(None)
                 try:

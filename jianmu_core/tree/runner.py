@@ -16,11 +16,12 @@ from py_trees.composites import Sequence as SequenceNode
 from py_trees.decorators import EternalGuard
 
 from jianmu_core.contracts.errors import ConfigError, EffectError, LimitError
+from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import Message
 from jianmu_core.tree import position
 from jianmu_core.tree.agent import Owner
 from jianmu_core.tree.alone import Alone
-from jianmu_core.tree.calls import PROGRESS, Call, CallRecord
+from jianmu_core.tree.calls import PROGRESS, RETURNED, Call, CallRecord
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame, TaskFrame
 from jianmu_core.tree.look_back import LookBack
@@ -168,10 +169,11 @@ class ReactiveRunner:
         except Exception as error:
             self._continue_later(self._raiser(error) or node, frame)
             raise
-        except asyncio.CancelledError as error:
+        except (asyncio.CancelledError, SystemExit) as error:
             # Nothing can cancel a tick, so a node has read the result of a cancelled future.
+            # And one node's `sys.exit` must not end the other agents and sessions of its process.
             self._continue_later(self._raiser(error) or node, frame)
-            raise EffectError("CancelledError") from error
+            raise EffectError(describe_error(error)) from error
         finally:
             frame.runner = frame.node = None  # type: ignore[assignment]
         if self.look_back is not None:
@@ -270,6 +272,20 @@ class ReactiveRunner:
         record.calls, record.changed = {PROGRESS: saved}, {PROGRESS: saved}
         frame.count = 0
         self.agent.touch()
+
+    def publish_on_return(self, frame: TaskFrame) -> None:
+        """Publish a node's writes before the next tick, since another branch may run first.
+
+        Its status commits with them, so that a restart does not run it and write them again.
+        """
+        if frame.draft is None:
+            return
+        frame.draft = self.state.publish_early(frame.draft)
+        index = frame.node.tree_index
+        if self.own_states is not None and index in self.own_states:
+            self.own_states[index] = position.own_state(frame.node)
+        self.restart_record(frame, frame.result.value)
+        frame.record.calls[PROGRESS].kind = RETURNED
 
     def drop_record(self, index: int) -> None:
         """Forget the calls of one node."""

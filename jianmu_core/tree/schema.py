@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jianmu_core.contracts.errors import ConfigError, UnstorableError, unknown_name
-from jianmu_core.contracts.values import copy_value, state_value
+from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
 
 KERNEL_KEYS = frozenset({"agent_id", "role", "task", "session_id", "messages", "output"})
 
@@ -37,12 +37,24 @@ class Schema:
         }
         self.reducers: dict[str, Callable[[Any, Any], Any]] = {}
         self.actions: list[str] = []
+        self.checked_whole: set[str] = set()
+        """The fields with a rule, such as a length, that one appended item cannot show."""
+        checks = model.__pydantic_decorators__
+        validated = {name for each in checks.field_validators.values() for name in each.info.fields}
         for name, field in self.fields.items():
             for mark in field.metadata:
                 if mark is Action or isinstance(mark, Action):
                     self.actions.append(name)
                 elif inspect.isroutine(mark):
                     self.reducers[name] = mark
+                else:
+                    self.checked_whole.add(name)
+            if checks.model_validators or name in validated or "*" in validated:
+                self.checked_whole.add(name)
+        self.checked_whole.discard("messages")
+        for name, field in self.fields.items():
+            if isinstance(field.default, pydantic.BaseModel):
+                self.check_round_trip(name, self.default(name))
 
     def default(self, key: str) -> Any:
         """The stored form of a field's default."""
@@ -59,7 +71,28 @@ class Schema:
         value = copy_value(stored)
         if key not in self.fields or key == "messages" or value is None:
             return value
-        return self._adapters[key].validate_python(value, by_name=True)
+        return self._adapters[key].validate_python(value, strict=False, by_name=True)
+
+    def check_readable(self, key: str, stored: Any) -> Any:
+        """`typed`, with an error that names the key."""
+        try:
+            return self.typed(key, stored) if key in self.fields else stored
+        except ValueError as error:
+            raise UnstorableError(
+                f"State key {key!r} cannot be read by its schema: {error}"
+            ) from None
+
+    def check_round_trip(self, key: str, stored: Any) -> None:
+        """Refuse a value that a read would reject or change, since each read validates it."""
+        if key not in self.fields or key == "messages" or type(stored) not in MUTABLE_TYPES:
+            return
+        again = state_value(self.check_readable(key, stored), f"State key {key!r}")
+        # NaN equals nothing, but prints the same.
+        if again != stored and repr(again) != repr(stored):
+            raise UnstorableError(
+                f"State key {key!r} would change each time it is read. A validator of its type "
+                "must leave a value alone that it has already validated."
+            )
 
     def checked(self, key: str, value: Any, others: dict[str, Any]) -> Any:
         """Validate *value* as an assignment to *key*, beside the *others* that state holds."""

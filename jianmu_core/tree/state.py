@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,10 @@ class StateManager:
 
     def use_schema(self, model: Any) -> None:
         """Check later writes against *model*, and give missing keys its defaults."""
-        self.schema = schema_of(model)
+        schema = schema_of(model)
+        for key, stored in self.committed.values.items():
+            schema.check_readable(key, stored)
+        self.schema = schema
         for key, value in self.schema.defaults().items():
             if key not in self.committed.values:
                 self.committed.set(key, value)
@@ -120,7 +124,13 @@ class StateManager:
             raise UnstorableError(f"State key {key!r} holds no list, so nothing can be appended.")
         if self.schema is not None:
             item = self.schema.checked_item(key, item)
+            if key in self.schema.checked_whole:
+                so_far = self._current(key, draft) if current is not None else []
+                whole = [*self.schema.typed(key, so_far), item]
+                self.schema.checked(key, whole, self.committed.values)
         stored = state_value(item, f"An item of state key {key!r}")
+        if self.schema is not None:
+            self.schema.check_round_trip(key, [stored])
         draft.appends.setdefault(key, []).append(stored)
         if own is None:
             self._publish_from_outside(draft)
@@ -200,6 +210,17 @@ class StateManager:
                 runner.look_back.changed(key, getattr(CURRENT.get(), "node", None))  # type: ignore[union-attr]
         return bool(changed)
 
+    def publish_early(self, draft: Draft) -> Draft:
+        """Publish between ticks. Give the action fields back, which the next tick would reset."""
+        self.publish(draft)
+        actions = self.schema.actions if self.schema is not None else ()
+        again = Draft()
+        again.writes = {key: draft.writes[key] for key in actions if key in draft.writes}
+        for key in actions:
+            if key in draft.appends:
+                again.writes[key] = self.committed.values[key]
+        return again
+
     def actions(self) -> dict[str, Any]:
         """The values of the schema's action fields."""
         return {key: self.get(key) for key in self.schema.actions} if self.schema else {}
@@ -264,6 +285,8 @@ class StateManager:
         if self.schema is not None:
             value = self.schema.checked(key, value, self.committed.values)
         stored = state_value(value, f"State key {key!r}")
+        if self.schema is not None:
+            self.schema.check_round_trip(key, stored)
         if key == HISTORY and type(stored) is not list:
             raise UnstorableError("State key 'messages' is the agent's history: it must be a list.")
         return stored
@@ -278,7 +301,14 @@ class StateManager:
 
 def _differs(edited: Any, original: Any) -> bool:
     try:
-        return bool(edited != original)
+        if edited != original:
+            return True
     except (ValueError, TypeError, RecursionError):
         # An array or a cycle was put in, and checking it for storage will name the key.
         return True
+    try:
+        # `==` sees neither a new order of keys nor 1 turning into True. Version 2 writes equal
+        # data alike, whichever objects it shares.
+        return marshal.dumps(edited, 2) != marshal.dumps(original, 2)
+    except ValueError:
+        return False

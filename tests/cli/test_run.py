@@ -27,7 +27,11 @@ async def pay(amount):
 
 @role(trigger="always")
 async def lead(profile, state, ctx):
+    if profile.task == "say loud":
+        print("a role's own words")
     if ctx.message:
+        if ctx.message.content == "slow":
+            await ctx.effect(pay, "slow", retry_safe=True)
         return ctx.reply(f"you said {ctx.message.content}")
     if profile.task == "break":
         return 1 / 0
@@ -160,3 +164,30 @@ def test_check_names_the_agents_that_new_code_would_hold(project):
     done = jianmu("check", project, "--json")
     (held,) = json.loads(done.stdout)["held"]
     assert (done.returncode, held["session"], held["agent_id"]) == (1, "s", "lead")
+
+
+def test_json_is_one_object_whatever_is_printed_or_goes_wrong(project):
+    loud = jianmu("run", project, "say loud", "--json")
+    assert json.loads(loud.stdout)["output"] == "loud"
+    assert "a role's own words" in loud.stderr
+    for mistake in (["run", project / "nowhere"], ["resume", project], ["ask", "a", "b", "c"]):
+        assert json.loads(jianmu(*mistake, "--json").stdout)["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("word", "hint"), [("count these words " * 20, "jianmu run . "), ("x" * 300, "jianmu init")]
+)
+def test_a_task_in_the_place_of_the_project_gets_a_hint(project, word, hint):
+    done = jianmu("run", word, cwd=project)
+    assert (done.returncode, hint in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_resume_prints_the_reply_to_a_question_that_was_cut_off(project):
+    jianmu("run", project, "say first")
+    with subprocess.Popen([JIANMU, "ask", project, "slow", "-q"]) as asking:
+        while not (project / "ledger").exists():
+            assert asking.poll() is None
+            time.sleep(0.02)
+        asking.kill()
+    (project / "go").touch()
+    assert jianmu("resume", project).stdout == "you said slow\n"

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from jianmu_core import (
+    AgentTeam,
     AskTimeoutError,
     RunFailedError,
     UnknownNameError,
@@ -105,3 +106,13 @@ async def test_a_quick_command_does_not_overtake_a_send(open_team, store):
     await team.wait_idle()
     order = [event.event_type for event in team.runtime.event_bus.get_all()]
     assert order.index("message_sent") < order.index("agent_paused")
+
+
+async def test_a_queued_command_that_is_refused_leaves_a_trace(store, caplog):
+    await connect(store, "default").start("missing")
+    async with AgentTeam(roles=[echo], store=store) as team:
+        await team.wait_idle()
+        [event] = await connect(store, "default").events()
+    assert (event.event_type, event.payload["command"]) == ("command_refused", "start")
+    assert "missing" in event.payload["error"]
+    assert "refused a queued start" in caplog.text

@@ -3,6 +3,8 @@ import re
 import threading
 import uuid
 
+import pytest
+
 from jianmu_core import (
     EVENT_TYPES,
     AgentEvent,
@@ -12,7 +14,9 @@ from jianmu_core import (
     ModelResponse,
     RuntimeEventBus,
     TelemetryHub,
+    UnknownNameError,
     WaitMessage,
+    connect,
     role,
 )
 from tests.support import ROOT
@@ -51,6 +55,8 @@ async def test_every_event_is_emitted_and_documented(open_team):
     runtime.unsubscribe_topic(agent, "t")
     for action in (runtime.pause, runtime.resume, runtime.preempt_agent, runtime.kill):
         action(agent)
+    with pytest.raises(UnknownNameError):
+        await connect(runtime.store, team.session_id).start("missing")
     await team.restore_snapshot(await team.save_snapshot())
     assert {event.event_type for event in events} == set(EVENT_TYPES)
     for event in events:

@@ -1,9 +1,18 @@
+import asyncio
 import json
 
 import pytest
 
-from jianmu_core import AgentTeam, FormatError, SendMessage, UnknownNameError, WaitMessage, connect
-from tests.support.trees import TreeRole, events_of, note, sink, steps, value
+from jianmu_core import (
+    AgentTeam,
+    FormatError,
+    SendMessage,
+    UnknownNameError,
+    WaitMessage,
+    connect,
+    role,
+)
+from tests.support.trees import TreeRole, echo, events_of, note, sink, steps, value
 
 gather = TreeRole(
     "gather", lambda: steps(SendMessage(topic="t", content="hello"), WaitMessage(count=2), note())
@@ -103,3 +112,39 @@ async def test_a_key_that_was_none_and_is_now_a_list_is_exported(open_team, stor
     await team.send(1, to_agent_id="a")
     await team.wait_idle()
     assert (await team.save_snapshot())["hosts"][0]["state"]["seen"] == [1]
+
+
+async def test_a_restore_whose_caller_gives_up_leaves_a_working_team(store):
+    began, release = asyncio.Event(), asyncio.Event()
+
+    async def slow():
+        began.set()
+        await release.wait()
+
+    @role
+    async def busy(profile, state, ctx):
+        await ctx.effect(slow)
+
+    async with AgentTeam(roles=[busy, echo], store=store) as team:
+        team.spawn("echo", agent_id="e")
+        snapshot = await team.save_snapshot()
+        team.spawn("busy")
+        await began.wait()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(team.restore_snapshot(snapshot), 0.01)
+        release.set()
+        await asyncio.gather(team.restore_snapshot(snapshot), team.restore_snapshot(snapshot))
+        assert (await team.ask("hi", to_agent_id="e")).content == "hi"
+
+
+async def test_a_reader_keeps_its_place_in_the_log_across_a_restore(store):
+    async with AgentTeam(roles=[echo], store=store) as team:
+        team.spawn("echo", agent_id="e")
+        snapshot = await team.save_snapshot()
+        for number in range(5):
+            await team.ask(number, to_agent_id="e")
+        await team.wait_idle()
+        client = connect(store, team.session_id)
+        place = (await client.events())[-1].payload["number"]
+        await team.restore_snapshot(snapshot)
+        assert "runtime_restored" in [each.event_type for each in await client.events(after=place)]

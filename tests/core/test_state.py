@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import http
 import operator
 from typing import Annotated
 from zoneinfo import ZoneInfo
@@ -12,6 +13,7 @@ from py_trees.common import ParallelPolicy
 from py_trees.composites import Parallel
 
 from jianmu_core import (
+    Action,
     AgentTeam,
     Message,
     RunFailedError,
@@ -176,3 +178,128 @@ def test_typed_state_validates_and_converts():
     copy = StateManager(Typed)
     copy.restore(state.checkpoint())
     assert copy.to_dict() == state.to_dict()
+
+
+def branches(*actions, **attributes):
+    def build():
+        children = [DoAsync(action, f"branch {number}") for number, action in enumerate(actions)]
+        return Parallel("all", ParallelPolicy.SuccessOnAll(), children)
+
+    return TreeRole("branches", build, trigger="once", **attributes)
+
+
+async def count_after_a_wait(state, ctx):
+    await asyncio.sleep(0)
+    state.update({"n": state.get("n") + 1})
+    state.get("seen").append(state.get("n"))
+
+
+@pytest.mark.parametrize("auto_start", [True, False])
+async def test_a_branch_sees_the_writes_of_one_that_has_just_returned(store, auto_start):
+    roles = [branches(*[count_after_a_wait] * 3)]
+    async with AgentTeam(roles=roles, store=store, auto_start=auto_start) as team:
+        result = await team.run("branches", state={"n": 0, "seen": []})
+    assert (result.state["n"], result.state["seen"]) == (3, [1, 2, 3])
+
+
+async def test_a_branch_that_returned_between_ticks_does_not_write_again_after_a_restart(store):
+    options = {"roles": [branches(*[count_after_a_wait] * 2)], "store": store, "auto_start": False}
+    async with AgentTeam(**options) as team:
+        await team.runtime.step_agent(
+            team.spawn("branches", agent_id="b", state={"n": 0, "seen": []})
+        )
+        await until(lambda: value(team, "b", "n") == 2)
+    async with AgentTeam(**options) as team:
+        assert (await team.wait("b")).state["seen"] == [1, 2]
+
+
+async def test_a_step_returns_the_action_of_a_branch():
+    class Game(pydantic.BaseModel):
+        move: Annotated[str | None, Action] = None
+
+    async def move(state, ctx):
+        state.update({"move": "left"})
+
+    async with AgentTeam(roles=[branches(move, state_schema=Game)], auto_start=False) as team:
+        agent = team.spawn("branches")
+        await team.runtime.step_agent(agent)
+        await until(lambda: value(team, agent, "move") == "left")
+        assert (await team.runtime.step_agent_with_actions(agent))[1] == {"move": "left"}
+
+
+async def test_an_edit_that_equality_cannot_see_is_saved():
+    @role
+    def editor(profile, state, ctx):
+        order = state.get("order")
+        order["a"] = order.pop("a")
+        state.get("flags")[0] = True
+
+    async with AgentTeam(roles=[editor]) as team:
+        result = await team.run("editor", state={"order": {"a": 1, "b": 2}, "flags": [1]})
+    assert list(result.state["order"]) == ["b", "a"]
+    assert result.state["flags"][0] is True
+
+
+class Price(pydantic.BaseModel):
+    cents: Annotated[int, pydantic.AfterValidator(lambda dollars: dollars * 100)]
+
+
+class Closed(pydantic.BaseModel, extra="forbid"):
+    side: int
+
+    @pydantic.computed_field
+    def area(self) -> int:
+        return self.side**2
+
+
+class Strict(pydantic.BaseModel, strict=True):
+    day: http.HTTPStatus
+
+
+class Awkward(pydantic.BaseModel):
+    price: Price | None = None
+    prices: list[Price] = []
+    closed: Closed | None = None
+    strict: Strict | None = None
+    pair: list[int] = pydantic.Field(default=[], max_length=2)
+
+
+def test_a_typed_value_reads_back_as_written_or_is_refused():
+    state = StateManager(Awkward)
+    state.update({"strict": Strict(day=http.HTTPStatus.OK)})
+    assert state.get("strict").day is http.HTTPStatus.OK
+    with pytest.raises(UnstorableError, match="'price' would change each time"):
+        state.update({"price": Price(cents=1)})
+    with pytest.raises(UnstorableError, match="'prices' would change each time"):
+        state.append("prices", Price(cents=1))
+    with pytest.raises(UnstorableError, match="'closed' cannot be read"):
+        state.update({"closed": Closed(side=2)})
+
+
+def test_appending_obeys_a_rule_for_the_whole_list():
+    state = StateManager(Awkward)
+    state.append("pair", 1)
+    state.append("pair", 2)
+    with pytest.raises(UnstorableError, match="at most 2"):
+        state.append("pair", 3)
+    assert state.get("pair") == [1, 2]
+
+
+async def test_an_agent_whose_state_no_longer_fits_its_schema_is_held_with_its_mail(store):
+    def keeper(kind):
+        schema = pydantic.create_model("Kept", kept=(kind | None, None))
+
+        @role(name="keeper", trigger="message", state_schema=schema)
+        def keep(profile, state, ctx):
+            state.update({"kept": f"{state.get('kept')} {ctx.message.content}"})
+
+        return keep
+
+    async with AgentTeam(roles=[keeper(str)], store=store) as team:
+        team.spawn("keeper", agent_id="k", state={"kept": "one"})
+    async with AgentTeam(roles=[keeper(int)], store=store) as team:
+        assert "'kept' cannot be read" in str(team.runtime.check_stored()[0])
+        await team.send("two", to_agent_id="k")
+    async with AgentTeam(roles=[keeper(str)], store=store) as team:
+        await team.wait_idle()
+        assert value(team, "k", "kept") == "one two"

@@ -1,15 +1,25 @@
 import asyncio
+import sys
 
 import pytest
 from py_trees.behaviour import Behaviour
 from py_trees.decorators import Repeat, Timeout
 
-from jianmu_core import RunFailedError, SendMessage, SetupError, Status, WaitMessage, role
+from jianmu_core import (
+    AgentTeam,
+    RunFailedError,
+    SendMessage,
+    SetupError,
+    Status,
+    WaitMessage,
+    role,
+)
 from tests.support.trees import (
     Do,
     DoAsync,
     TreeRole,
     dead,
+    echo,
     events_of,
     mark,
     note,
@@ -229,3 +239,21 @@ async def test_an_endless_loop_survives_more_passing_errors_than_max_restarts(op
         await team.send(number, to_agent_id=agent)
     await team.wait_idle()
     assert value(team, agent) == list(range(6))
+
+
+@pytest.mark.parametrize("place", ["sync", "async", "effect"])
+async def test_sys_exit_fails_its_agent_and_no_other(place, caplog):
+    async def exit_in_task(state, ctx):
+        await (ctx.effect(sys.exit, 0) if place == "effect" else sys.exit(0))
+
+    def build():
+        return Do(lambda *_: sys.exit(0)) if place == "sync" else DoAsync(exit_in_task)
+
+    roles = [TreeRole("quitter", build), echo]
+    async with AgentTeam(roles=roles, restart_policy="never", session_id="shop") as team:
+        with pytest.raises(RunFailedError, match="SystemExit"):
+            await team.run("quitter", agent_id="q")
+        assert (
+            await team.ask("still here", to_agent_id=team.spawn("echo"))
+        ).content == "still here"
+    assert "Agent 'q' failed, in session 'shop'" in caplog.text

@@ -107,7 +107,8 @@ class Target:
     async def note_if_stopped(self) -> None:
         """Say, on stderr, that what was shown will not change by itself."""
         if not await self.client.is_owned():
-            kit.say(f"Session {self.session!r} is stopped. To continue: {self.suggest('resume')}")
+            resume = self.suggest("resume")
+            kit.say(f"Session {self.session!r} is stopped. To continue any work: {resume}")
 
     async def steer(self, name: str, action: Awaitable[object], done: str, **facts: Any) -> None:
         """Give the owner's command *name*, and say whether it took effect or waits for an owner."""
