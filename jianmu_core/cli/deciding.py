@@ -17,6 +17,7 @@ from jianmu_core.contracts.tools import Approval
 from jianmu_core.runtime.front import AgentRuntime
 
 _POLL = 0.1
+_STDERR = 2
 
 
 class _Keyboard:
@@ -59,7 +60,8 @@ async def decide_approvals(
         for approval in await runtime.approvals():
             if approval.id in announced:
                 continue
-            if keyboard is None and sys.stdin.isatty() and sys.stderr.isatty():
+            # Live progress replaces `sys.stderr` with a proxy, which may deny being a terminal.
+            if keyboard is None and sys.stdin.isatty() and os.isatty(_STDERR):
                 keyboard = _Keyboard()
             if keyboard is not None and not keyboard.closed:
                 with progress.paused():
