@@ -21,7 +21,10 @@ from jianmu_core.version import __version__
 
 DEBUG_VARIABLE = "JIANMU_DEBUG"
 
-_LIBRARIES = (str(Path(__file__).parents[1]), *sysconfig.get_paths().values())
+_LIBRARIES = (
+    str(Path(__file__).parents[1]),
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+)
 
 
 class _ShortLog(logging.Handler):
