@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, USER, Message
+from jianmu_core.contracts.profiles import AgentStatus
 from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value, state_value
 from jianmu_core.runtime.options import check_name
 from jianmu_core.tree.agent import Match
@@ -120,6 +121,8 @@ class Router:
         for host in hosts:
             if host.ended is not None and not host.takes_mail:
                 reason = f"its recipient has {host.ended}"
+                if host.ended is AgentStatus.FINISHED:
+                    reason += ": its role has trigger='once', not 'always' or 'message'"
                 self._session.dead_letters.record(host.id, message, reason)
                 continue
             mailbox = host.mailbox

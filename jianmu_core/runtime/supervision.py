@@ -189,7 +189,7 @@ class Supervisor:
 
     def finish(self, host: Host) -> None:
         """A role that runs once has succeeded."""
-        self.end(host, AgentStatus.FINISHED, "its recipient has finished, as trigger='once' says")
+        self.end(host, AgentStatus.FINISHED, "its recipient has finished")
         self._session.lifecycle.note_finished(host)
 
     def end(self, host: Host, status: AgentStatus, reason: str) -> None:

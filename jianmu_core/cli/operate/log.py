@@ -37,6 +37,7 @@ _LINES: dict[str, tuple[str, str | None, str | None]] = {
     "agent_resumed": ("was unpaused", DIM, None),
     "agent_preempted": ("was preempted", "yellow", None),
     "agent_killed": ("was killed", DIM, None),
+    "command_refused": ("a queued {command} was refused", "red", "error"),
 }
 _FAILED_CALL = ("got an error from {name}", "red", "error")
 
@@ -130,7 +131,8 @@ async def _last_of(
         start = max(newest - _PAGE, 0)
         read = await client.events(start, newest - start)
         page = [event for event in read if event.payload["number"] <= newest]
-        if not page:
+        # A restore leaves a gap in the numbers, with older events beyond it.
+        if not page and all(each.payload["number"] > newest for each in await client.events(0, 1)):
             kit.say("Older events have been cleaned up. `event_log_limit` sets how many are kept.")
             break
         for event in page:
