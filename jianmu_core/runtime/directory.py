@@ -11,6 +11,7 @@ from py_trees.behaviour import Behaviour
 from jianmu_core.contracts.codec import key_part, loads
 from jianmu_core.contracts.errors import ConfigError, FormatError, UnknownNameError, unknown_name
 from jianmu_core.contracts.failures import Failure, describe_error
+from jianmu_core.contracts.messages import RUNTIME
 from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus, Constraints
 from jianmu_core.runtime import layout, saving
 from jianmu_core.runtime.host import NO_NAMES, Host
@@ -70,6 +71,8 @@ class Directory:
     def _unknown(self, agent_id: str) -> UnknownNameError:
         if isinstance(agent_id, str) and agent_id in self._session.tables.killed.rows:
             return UnknownNameError(f"Agent {agent_id!r} was killed.")
+        if agent_id == RUNTIME:
+            return UnknownNameError("Mail from 'runtime' cannot be answered: no agent sent it.")
         stored = (loads(raw)["id"] for _, raw in self._journal.scan(layout.PROFILES, limit=100))
         known = {each for each in stored if not self._journal.is_erased(each)}
         return unknown_name("agent", agent_id, known.union(islice(self.loaded, 1000)))

@@ -2,7 +2,7 @@
 
 from jianmu_core import AgentTeam, connect
 from tests.support import jianmu
-from tests.support.trees import echo
+from tests.support.trees import echo, sink
 
 
 async def test_a_refused_command_is_shown(tmp_path):
@@ -16,11 +16,15 @@ async def test_a_refused_command_is_shown(tmp_path):
 
 async def test_the_conversation_of_a_restored_snapshot_is_shown(tmp_path):
     url = f"sqlite:///{tmp_path}/team.db"
-    async with AgentTeam(roles=[echo], store=url) as team:
+    async with AgentTeam(roles=[echo, sink], store=url) as team:
         await team.ask("kept", to_agent_id=team.spawn("echo", agent_id="e"))
         snapshot = await team.save_snapshot()
-        for _ in range(5000):
-            team.runtime.enqueue_internal_message("e", "undone")
+        quiet = team.spawn("sink", topics=["t"])
+        for turn in range(11_000):
+            team.runtime.unsubscribe_topic(quiet, "t")
+            team.runtime.subscribe_topic(quiet, "t")
+            if turn % 1000 == 0:
+                await team.send("undone", topic="t")
         await team.wait_idle()
         await team.restore_snapshot(snapshot)
     shown = jianmu("log", "--store", url).stdout

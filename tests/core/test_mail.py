@@ -305,7 +305,9 @@ async def test_mail_to_a_killed_or_finished_agent_is_a_dead_letter_that_can_be_r
     await team.send("late", to_agent_id=killed)
     await team.send("needless", to_agent_id=finished)
     letters = await team.runtime.dead_letters()
-    assert [(letter.content, letter.reason.split()[-1]) for letter in letters] == [
+    assert [
+        (letter.content, letter.reason.partition(":")[0].split()[-1]) for letter in letters
+    ] == [
         ("waiting", "killed"),
         ("late", "killed"),
         ("needless", "finished"),

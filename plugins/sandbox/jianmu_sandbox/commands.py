@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, TypedDict
@@ -167,7 +168,8 @@ def _without_secrets(output: str, policy: Policy) -> str:
 
 
 def _memory_file() -> BinaryIO:
-    return os.fdopen(os.memfd_create("jianmu-sandbox"), "r+b")
+    """It has no name and stays off the disk. conda-forge's Python lacks `os.memfd_create`."""
+    return tempfile.TemporaryFile(dir="/dev/shm")
 
 
 def _excess(pid: int, policy: Policy) -> str | None:
