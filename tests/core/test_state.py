@@ -23,6 +23,7 @@ from jianmu_core import (
     open_store,
     role,
 )
+from jianmu_testing import simulate
 from tests.support import until
 from tests.support.trees import DoAsync, TreeRole, sink, value
 
@@ -303,3 +304,15 @@ async def test_an_agent_whose_state_no_longer_fits_its_schema_is_held_with_its_m
     async with AgentTeam(roles=[keeper(str)], store=store) as team:
         await team.wait_idle()
         assert value(team, "k", "kept") == "one two"
+
+
+def test_branches_that_return_together_write_once_each_through_every_crash():
+    async def count(state, ctx):
+        await ctx.sleep(1)
+        state.update({"n": state.get("n") + 1})
+
+    async def program(team):
+        result = await team.run("branches", agent_id="b", state={"n": 0})
+        assert result.state["n"] == 3
+
+    assert simulate(program, [branches(count, count, count)], seeds=3).crashes > 0
