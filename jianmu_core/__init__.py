@@ -80,6 +80,7 @@ from jianmu_core.contracts.stores import CheckpointerProtocol, EnvelopeStoreProt
 from jianmu_core.contracts.tools import Approval, Tool, ToolContext, ToolProvider, ToolSet
 from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value
 from jianmu_core.hookspecs import hookimpl
+from jianmu_core.lazy import lazy_names
 from jianmu_core.plugins import PluginInfo, discover, open_store
 from jianmu_core.reading import AgentInfo, NodeInfo
 from jianmu_core.runtime.access import TeamAccess
@@ -212,6 +213,7 @@ __all__ = [
     "image_part",
     "is_parts",
     "json_value",
+    "lazy_names",
     "open_store",
     "role",
     "text_part",

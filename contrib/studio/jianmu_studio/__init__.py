@@ -1,17 +1,12 @@
 """A live web page for watching and steering Jianmu teams."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_studio.server import serve
 
 __all__ = ["serve"]
 
-
-def __getattr__(name: str) -> Any:
-    # Every runtime imports this package, and only `serve` needs the web server.
-    if name != "serve":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jianmu_studio.server import serve
-
-    return serve
+__getattr__ = lazy_names(__name__, {"serve": "server"})

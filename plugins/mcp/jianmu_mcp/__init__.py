@@ -1,9 +1,8 @@
 """The Model Context Protocol in both directions: servers' tools for agents, and teams as tools."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_mcp.errors import MCPConnectionError, MCPToolError
@@ -13,7 +12,6 @@ if TYPE_CHECKING:
 
 __all__ = ["MCPConnectionError", "MCPToolError", "MCPToolProvider", "TeamServer", "tool_name"]
 
-# Every runtime imports this package, so its modules load only when they are used.
 _MODULES = {
     "MCPConnectionError": "errors",
     "MCPToolError": "errors",
@@ -22,8 +20,4 @@ _MODULES = {
     "tool_name": "names",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)

@@ -1,19 +1,12 @@
 """Chat Completions models for Jianmu: OpenAI, and the many servers that speak its protocol."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-from typing import TYPE_CHECKING, Any
+from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_model_openai.client import OpenAIClient
 
 __all__ = ["OpenAIClient"]
 
-
-def __getattr__(name: str) -> Any:
-    # Every runtime imports this package, and most never make a client.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from jianmu_model_openai.client import OpenAIClient
-
-    return OpenAIClient
+__getattr__ = lazy_names(__name__, {"OpenAIClient": "client"})

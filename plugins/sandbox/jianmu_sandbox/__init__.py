@@ -1,9 +1,8 @@
 """File and command tools that stay inside one workspace."""
 
-from __future__ import annotations
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_sandbox.commands import CommandResult
@@ -22,7 +21,6 @@ __all__ = [
     "SandboxSpec",
 ]
 
-# Every runtime imports this package, so its modules load only when they are used.
 _MODULES = {
     "CommandResult": "commands",
     "NoIsolationError": "errors",
@@ -33,8 +31,4 @@ _MODULES = {
     "SandboxSpec": "spec",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)

@@ -1,7 +1,8 @@
 """A PostgreSQL store and checkpointer for Jianmu, for fleets of workers."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_store_postgres.checkpointer import PostgresCheckpointer
@@ -11,9 +12,4 @@ __all__ = ["PostgresCheckpointer", "PostgresStore"]
 
 _MODULES = {"PostgresCheckpointer": "checkpointer", "PostgresStore": "store"}
 
-
-def __getattr__(name: str) -> Any:
-    # Every runtime imports this package, and few of them need the driver.
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)
