@@ -32,6 +32,7 @@ from jianmu_core.contracts.errors import (
     SessionOwnedError,
     SetupError,
     StalledError,
+    StateConflictError,
     StoreError,
     ToolArgumentError,
     UnknownNameError,
@@ -95,9 +96,9 @@ from jianmu_core.runtime.telemetry import TelemetryHub
 from jianmu_core.team import AgentTeam, AgentTeamDefaults
 from jianmu_core.tools import tool
 from jianmu_core.tree.actions import SendMessage, SpawnAgent
-from jianmu_core.tree.calls import CallOutcome
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.nodes import AsyncBehaviour, AsyncNode, Node, Status
+from jianmu_core.tree.replay.call import CallOutcome
 from jianmu_core.tree.roles import FunctionalRole, FunctionRole, role
 from jianmu_core.tree.runner import ReactiveRunner
 from jianmu_core.tree.schema import Action
@@ -185,6 +186,7 @@ __all__ = [
     "SetupError",
     "SpawnAgent",
     "StalledError",
+    "StateConflictError",
     "StateManager",
     "Status",
     "StoreError",

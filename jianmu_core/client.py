@@ -25,6 +25,7 @@ from jianmu_core.plugins import open_store
 from jianmu_core.reading import AgentInfo, NodeInfo, SessionView
 from jianmu_core.runtime import snapshots
 from jianmu_core.runtime.asks import timed_out
+from jianmu_core.runtime.calls.records import Choice
 from jianmu_core.runtime.eventlog import read_events
 from jianmu_core.runtime.events import is_reply_to_user, reply_event
 from jianmu_core.runtime.explain import Explanation
@@ -339,9 +340,10 @@ class Client:
         """Stop ticking an agent."""
         await self._on_agent("pause", agent_id)
 
-    async def resume(self, agent_id: str) -> None:
-        """Undo a pause, or let a held agent try again."""
-        await self._on_agent("resume", agent_id)
+    async def resume(self, agent_id: str, *, diverged: Choice | None = None) -> None:
+        """Undo a pause, or let a held agent try again, as `AgentRuntime.resume` does."""
+        choice = {} if diverged is None else {"diverged": diverged}
+        await self._on_agent("resume", agent_id, **choice)
 
     async def wake(self, agent_id: str) -> None:
         """Tick an agent or start a run, and let its quiet mail count."""

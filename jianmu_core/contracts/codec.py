@@ -21,10 +21,13 @@ from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
-from jianmu_core.contracts.errors import FormatError
+from jianmu_core.contracts.errors import AskError, FormatError
+from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, CheckedCalls, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
+from jianmu_core.contracts.sets import RecordedFrozenSet, RecordedSet
+from jianmu_core.contracts.values import Instance
 
 # `json.dumps` builds this encoder anew for each value, which costs more than most records do.
 _encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
@@ -148,8 +151,14 @@ _FORMS: dict[str, _Form] = {
     "float": (float, str, float),
     "bytes": (bytes, lambda raw: base64.b64encode(raw).decode(), base64.b64decode),
     "tuple": (tuple, _each_to_json, lambda data: tuple(map(from_json, data))),
-    "set": (set, _each_to_json, lambda data: set(map(from_json, data))),
-    "frozenset": (frozenset, _each_to_json, lambda data: frozenset(map(from_json, data))),
+    "set": (RecordedSet, _each_to_json, lambda data: RecordedSet(map(from_json, data))),
+    "frozenset": (
+        RecordedFrozenSet,
+        _each_to_json,
+        lambda data: RecordedFrozenSet(map(from_json, data)),
+    ),
+    "instance": (Instance, _each_to_json, lambda data: Instance(*map(from_json, data))),
+    "error": (AskError, lambda error: list(Failure.of(error)), lambda data: Failure(*data).error()),
     "dict": (
         dict,
         lambda mapping: [_each_to_json(pair) for pair in mapping.items()],
@@ -170,7 +179,7 @@ def to_json(value: Any) -> Any:
         return {key: item if type(item) in _PLAIN else to_json(item) for key, item in value.items()}
     if value is NO_FIELDS:
         return value
-    tag, write = _WRITERS[kind]
+    tag, write = _WRITERS.get(kind) or _WRITERS[AskError if isinstance(value, AskError) else kind]
     return {"$": tag, "v": write(value)}
 
 

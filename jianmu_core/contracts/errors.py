@@ -73,8 +73,13 @@ class WaitTimeoutError(JianmuError, TimeoutError):
     """A wait for idleness or for mail ran out of time."""
 
 
-class ReplayError(JianmuError):
-    """A restarted node made other calls than it had made the first time."""
+class StateConflictError(JianmuError):
+    """A node wrote a state key from a value that has changed since, so a write would be lost."""
+
+    def __init__(self, message: str, raced: bool = False) -> None:
+        super().__init__(message)
+        self.raced = raced
+        """Someone else made the change, so running the node again can mend it."""
 
 
 class CallRefusedError(JianmuError):
@@ -82,7 +87,7 @@ class CallRefusedError(JianmuError):
 
 
 class EffectError(JianmuError):
-    """An effect or tool failed. Also raised in place of an error recorded before a restart."""
+    """An effect or tool failed, or was cut short."""
 
 
 class ApprovalDeniedError(EffectError):
@@ -103,6 +108,10 @@ class HaltError(JianmuError):
 
 class SetupError(HaltError):
     """Something outside the team must be fixed, such as a key, a URL or a missing role."""
+
+
+class ReplayError(HaltError):
+    """A node that started again has diverged: it did not do what its record says that it did."""
 
 
 class BudgetExceededError(HaltError):

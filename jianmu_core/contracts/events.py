@@ -39,6 +39,7 @@ EVENT_TYPES = (
     "tool_started",
     "tool_finished",
     "approval_requested",
+    "call_cancelled",
     "model_delta",
     "model_reset",
 )

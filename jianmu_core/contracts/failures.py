@@ -1,7 +1,6 @@
-"""The stored form of an exception.
+"""An error as a kind and a text, as agents and other processes are told of it.
 
-Stored data never picks a class to import, so a recorded error comes back as the nearest class in
-a fixed list. An `except ValueError` that caught the first error also catches its replay.
+It comes back as the nearest class in a fixed list. A call's record keeps the exception itself too.
 """
 
 from __future__ import annotations

@@ -13,6 +13,10 @@ from jianmu_core.contracts.profiles import AgentProfile
 from jianmu_core.contracts.tools import Tool
 
 
+def _as_it_is(data: Any) -> Any:
+    return data
+
+
 @dataclass(slots=True)
 class CallOrigin:
     """Who makes a call: the agent, the number of its run, and the request that it serves."""
@@ -20,6 +24,8 @@ class CallOrigin:
     profile: AgentProfile
     run: int
     request_id: str | None
+    conceal: Callable[[Any], Any] = _as_it_is
+    """Gives JSON data with the text from the agent's `deps` taken out, for logs and traces."""
 
 
 @dataclass(slots=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -42,12 +44,31 @@ class Tool:
     """The tool acts only through `ctx.team`, so it commits in one step with its result."""
     function: Callable[..., Any] | None = field(default=None, repr=False)
     """The function that `@tool` wrapped."""
+    _shape: str | None = field(default=None, init=False, repr=False)
+
+    @property
+    def shape(self) -> str:
+        """A digest of the parameters, without their descriptions. An approval holds for one."""
+        if self._shape is None:
+            text = json.dumps(_without_prose(self.parameters), sort_keys=True, default=str)
+            self._shape = hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+        return self._shape
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the wrapped function directly, as in a unit test."""
         if self.function is None:
             raise TypeError(f"Tool {self.name!r} wraps no function. Use ctx.call_tool.")
         return self.function(*args, **kwargs)
+
+
+def _without_prose(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return list(map(_without_prose, schema)) if isinstance(schema, list) else schema
+    return {
+        key: _without_prose(value)
+        for key, value in schema.items()
+        if not (key in ("description", "title") and isinstance(value, str))
+    }
 
 
 class ToolSet:
@@ -99,6 +120,6 @@ class Approval:
     agent_id: str
     name: str
     arguments: Any
-    """A dict for a tool, and a list for `ctx.effect`."""
+    """A dict for a tool. For `ctx.effect`, a list, which ends in a dict of any named ones."""
     reason: Literal["needs_approval", "outcome_unknown"]
     created_at: float

@@ -11,17 +11,19 @@ import datetime
 import marshal
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from jianmu_core.contracts.errors import LimitError, UnstorableError
+from jianmu_core.contracts.errors import AskError, LimitError, UnstorableError
+from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, CheckedCalls, Message, ToolCall
 from jianmu_core.contracts.models import ModelResponse, Usage
 from jianmu_core.contracts.profiles import BudgetSpec, Constraints
+from jianmu_core.contracts.sets import RecordedFrozenSet, RecordedSet, in_fixed_order
 
 MAX_VALUE_SIZE = 32 * 1024 * 1024
 """The most characters in one message, state value or recorded result."""
@@ -35,8 +37,21 @@ _ONLY_TEXT = frozenset({str})
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
 _KEPT_IN_STATE = frozenset({*_TIMES, datetime.timedelta, UUID, Decimal, type(Path())})
 _MODEL_DATA = (Message, ToolCall, ModelResponse)
-MUTABLE_TYPES = frozenset({dict, list, set, tuple, Constraints, BudgetSpec, Usage, *_MODEL_DATA})
+KERNEL_TYPES = frozenset({Constraints, BudgetSpec, Usage, *_MODEL_DATA})
+"""Jianmu's own classes that keep their type when they are stored."""
+MUTABLE_TYPES = frozenset({dict, list, RecordedSet, tuple, *KERNEL_TYPES})
 """The stored forms that a reader could edit in place."""
+
+
+class Instance(NamedTuple):
+    """The stored form of an object in an effect's result: its class's name, and its fields."""
+
+    name: str
+    fields: Any
+
+
+KeepClass = Callable[[Any, Callable[[Any], Any]], Instance | None]
+"""Gives the `Instance` for an object, using the second argument to store its fields."""
 
 
 class _RefusedError(Exception):
@@ -48,10 +63,11 @@ class _RefusedError(Exception):
 class _Copier:
     """Makes one stored form: pure JSON, or with `rich` the wider set that state can keep."""
 
-    __slots__ = ("rich", "size")
+    __slots__ = ("keep_class", "rich", "size")
 
-    def __init__(self, rich: bool) -> None:
+    def __init__(self, rich: bool, keep_class: KeepClass | None) -> None:
         self.rich = rich
+        self.keep_class = keep_class
         self.size = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -116,8 +132,12 @@ class _Copier:
         return result
 
     def _other(self, value: Any, depth: int) -> Any:
+        if self.keep_class and (kept := self.keep_class(value, lambda v: self._field(v, depth))):
+            return kept
         if self.rich and (kept := self._rich(value, depth)) is not None:
             return kept
+        if isinstance(value, AskError):
+            return {"error": type(value).__name__, "message": str(value)}
         if isinstance(value, Enum):
             return self.copy(value.value, depth)
         if hasattr(type(value), "model_dump"):
@@ -138,6 +158,12 @@ class _Copier:
                 return self.copy(plain(value), depth)
         raise _RefusedError(f"a value of type {type(value).__name__} has no JSON form")
 
+    def _field(self, value: Any, depth: int) -> Any:
+        try:
+            return self.copy(value, depth)
+        except _RefusedError as refusal:
+            raise UnstorableError(f"A field of an effect's result: {refusal}.") from None
+
     def _rich(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind in _MODEL_DATA:
@@ -149,8 +175,12 @@ class _Copier:
             return bytes(value)
         if isinstance(value, tuple):
             return tuple(self._items(value, depth))
-        if kind is set or kind is frozenset:
-            return kind(self._key(item, depth) for item in value)
+        if isinstance(value, set | frozenset):
+            self._count(len(value))
+            items = [self._key(item, depth) for item in in_fixed_order(value)]
+            return RecordedSet(items) if isinstance(value, set) else RecordedFrozenSet(items)
+        if isinstance(value, AskError):
+            return Failure.of(value).error()
         if kind is Constraints:
             return Constraints.of(json_value(Constraints.of(value).to_dict(), "The constraints"))
         if kind is BudgetSpec or kind is Usage:
@@ -168,8 +198,8 @@ def _dump_model(model: Any, mode: str) -> Any:
         raise _RefusedError(str(error)) from error
 
 
-def _stored_form(value: Any, what: str, rich: bool) -> Any:
-    copier = _Copier(rich)
+def _stored_form(value: Any, what: str, rich: bool, keep_class: KeepClass | None = None) -> Any:
+    copier = _Copier(rich, keep_class)
     try:
         result = copier.copy(value, 0)
     except _RefusedError as refusal:
@@ -216,8 +246,10 @@ def json_value(value: Any, what: str = "The value", _rich: bool = False) -> Any:
     return _stored_form(value, what, _rich)
 
 
-def state_value(value: Any, what: str = "The value") -> Any:
+def state_value(value: Any, what: str = "The value", keep_class: KeepClass | None = None) -> Any:
     """Like `json_value`, but it keeps times, sets, tuples, bytes and the kernel's own types."""
+    if keep_class is not None:
+        return _stored_form(value, what, True, keep_class)
     if type(value) in _MODEL_DATA:
         return _model_data(value, what)
     return json_value(value, what, True)
@@ -262,7 +294,10 @@ def _stored_calls(calls: list[ToolCall], what: str) -> list[ToolCall]:
 def _model_data(value: Any, what: str) -> Any:
     if type(value) is ToolCall:
         return _stored_calls([value], what)[0]
-    return (stored_message if type(value) is Message else stored_response)(value, what)
+    if type(value) is not Message:
+        return stored_response(value, what)
+    stored = stored_message(value, what)
+    return copy_message(value) if stored is value else stored
 
 
 def copy_value(value: Any) -> Any:
@@ -271,10 +306,7 @@ def copy_value(value: Any) -> Any:
     if kind not in MUTABLE_TYPES:
         return value
     if kind is Message:
-        if type(value.content) not in MUTABLE_TYPES and not (value.metadata or value.extra):
-            return value
-        content, metadata, extra = map(copy_value, (value.content, value.metadata, value.extra))
-        return _message_with(value, content, metadata, value.tool_calls, extra)
+        return copy_message(value)
     if kind is not dict and kind is not list and kind is not tuple:
         return state_value(value)
     try:
@@ -285,6 +317,14 @@ def copy_value(value: Any) -> Any:
         if kind is dict:
             return {key: copy_value(item) for key, item in value.items()}
         return kind(map(copy_value, value))
+
+
+def copy_message(message: Message) -> Message:
+    """Copy a message that is already in its stored form."""
+    content, metadata, extra = message.content, message.metadata, message.extra
+    if type(content) in MUTABLE_TYPES or metadata or extra:
+        content, metadata, extra = map(copy_value, (content, metadata, extra))
+    return _message_with(message, content, metadata, message.tool_calls, extra)
 
 
 def _message_with(

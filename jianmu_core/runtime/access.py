@@ -66,6 +66,8 @@ class TeamAccess:
         # An answer ends a chain, so it is never capped.
         if not (to_agent_id == "user" or self._session.asks.owed_to(self._host, to_agent_id or "")):
             self._check_chain()
+        if not to_agent_id:
+            self._check_audience(group_id, topic)
         seq = self._host.send(content, to_agent_id, group_id, topic)
         self._remember("send", dedupe_key, seq)
         return seq
@@ -119,6 +121,15 @@ class TeamAccess:
                 f"The cap on live descendants ({options.max_descendants}) is reached. "
                 "Reuse or kill an agent, or do the work yourself."
             )
+
+    def _check_audience(self, group_id: str | None, topic: str | None) -> None:
+        tables = self._session.tables
+        members = (
+            tables.groups.members(group_id) if group_id else tables.topics.members(topic or "")
+        )
+        if (group_id or topic) and all(member == self._host.id for member in members):
+            place = f"is in the group {group_id!r}" if group_id else f"subscribes to {topic!r}"
+            raise NotAllowedError(f"No other agent {place}, so nothing was sent.")
 
     def _check_chain(self) -> None:
         limit = self._session.options.max_chain

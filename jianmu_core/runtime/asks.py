@@ -11,9 +11,9 @@ from jianmu_core.contracts.codec import message_from_json, message_to_json
 from jianmu_core.contracts.errors import AskCycleError, ConfigError
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.messages import USER, Message
-from jianmu_core.contracts.values import copy_value, json_value
-from jianmu_core.tree.calls import DONE, FAILED, NEW, STARTED, Call, CallRecord
-from jianmu_core.tree.frame import TaskFrame
+from jianmu_core.contracts.values import json_value
+from jianmu_core.tree.replay.call import DONE, STARTED, Call
+from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
@@ -58,7 +58,7 @@ class Asks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._journal = session.journal
-        self._inside: dict[int, tuple[Host, CallRecord, Call]] = {}
+        self._inside: dict[int, tuple[Host, Call]] = {}
         self.outside: dict[int, OutsideAsk] = {}
         self.answering: dict[Host, None] = {}
         """Conversational agents that owe a reply once the work that they caused is done."""
@@ -67,31 +67,30 @@ class Asks:
     # The asker's side, for agents.
 
     def start(self, frame: TaskFrame, call: Call, content: Any, timeout: float | None) -> None:
-        """Send the request of a call, unless an earlier attempt did."""
-        if call.state != NEW:
-            return
+        """Send the request of a call. *content* is in its stored form."""
         session, target = self._session, call.target
         host: Any = frame.runner.agent
         if target == USER:
             raise ConfigError(
                 "The calling program cannot be asked. Send to it, or use an approval."
             )
-        message = session.router.compose(host, host.id, content, target, None, None, None)
+        message = session.router.compose(host, host.id, content, target, None, None, None, True)
         asked = session.directory.loaded.get(target)
         if asked is host or (asked is not None and (asked.asking or asked.crowded)):
             if cycle := session.room.path(target, host.id, asks_only=True):
                 names = " -> ".join(map(repr, (host.id, *cycle)))
                 raise AskCycleError(f"This ask would close a cycle, and wait for ever: {names}.")
             session.room.break_cycles(host.id, target)
-        call.state, call.token = STARTED, self._journal.seq + 1
-        call.deadline = None if timeout is None else time.time() + timeout
-        frame.save(call)
-        self.track(host, frame.record, call)
+        deadline = None if timeout is None else time.time() + timeout
+        call.start(self._journal.seq + 1, deadline=deadline)
+        self.track(host, call)
         session.router.post(host, message, is_ask=True)
 
-    def track(self, host: Host, record: CallRecord, call: Call) -> None:
+    def track(self, host: Host, call: Call) -> None:
         """Note that a call waits for a reply."""
-        self._inside[call.token] = (host, record, call)
+        self._inside[call.token] = (host, call)
+        if call.cancelled:
+            return
         if host.asking is None:
             host.asking = {}
         host.asking[call.token] = call.target
@@ -99,9 +98,11 @@ class Asks:
     async def wait(self, frame: TaskFrame, call: Call) -> None:
         """Return once the call has its reply or its error, and that is committed."""
         session = self._session
-        if call.state == STARTED:
+        # With other tasks about, their calls belong in the same commit.
+        if call.state == STARTED and not frame.is_concurrent:
             session.scheduler.hurry()
         if call.state == STARTED:
+            self.track(self._inside[call.token][0], call)
             timer = None
             if (deadline := call.deadline) is not None:
                 session.scheduler.add_deadline(frame, deadline)
@@ -110,26 +111,23 @@ class Asks:
                 )
             try:
                 await session.scheduler.park(frame, call.wait_list())
-            except asyncio.CancelledError as cancellation:
-                if not frame.over and call.state == STARTED:
-                    self.give_up(call.token, timed_out(call.target))
-                    call.error, call.raised_at = cancellation, frame.count
-                raise
             finally:
                 if timer is not None and deadline is not None:
                     timer.cancel()
                     session.scheduler.remove_deadline(frame, deadline)
-                    session.scheduler.recount(frame)
         elif call.state == DONE and call.value.seq > self._journal.visible_seq:
             await self._journal.flush()
         await session.calls.pass_gate(frame)
 
-    async def reply_of(self, frame: TaskFrame, call: Call) -> Message:
-        """Wait for the call's reply, or raise its error."""
-        await self.wait(frame, call)
-        if call.state == FAILED:
-            raise call.recorded_error(frame)
-        return copy_value(call.value)  # type: ignore[no-any-return]
+    def stop_waiting(self, call: Call) -> None:
+        """Its node has cancelled an ask. If that was taken, a retry may yet want the reply."""
+        if call.state != STARTED:
+            return
+        (self._inside[call.token][0].asking or {}).pop(call.token, None)
+        target = self._session.directory.find(call.target)
+        if target is not None and target.mailbox.is_untaken(call.token):
+            self.give_up(call.token, timed_out(call.target))
+            call.reopen(began=False)
 
     def give_up(self, seq: int, failure: Failure) -> None:
         """End an ask from the asker's side. If it has not been taken, it never will be."""
@@ -137,7 +135,7 @@ class Asks:
         if session.stopped is not None:
             return
         if seq in self._inside:
-            target_id = self._inside[seq][2].target
+            target_id = self._inside[seq][1].target
         elif seq in self.outside:
             target_id = self.outside[seq].target_id
         else:
@@ -242,13 +240,12 @@ class Asks:
         """Record how an ask ended, and say whether anyone was waiting."""
         session = self._session
         if seq in self._inside:
-            asker, record, call = self._inside.pop(seq)
-            (asker.asking or {}).pop(seq)
-            call.state, call.value = DONE if type(outcome) is Message else FAILED, outcome
-            if not record.dropped:
-                record.save(call)
-                asker.touch()
-            if type(outcome) is Message:
+            asker, call = self._inside.pop(seq)
+            (asker.asking or {}).pop(seq, None)
+            if isinstance(outcome, Failure):
+                call.fail(outcome)
+            else:
+                call.succeed(outcome)
                 self._journal.emit("message_received", asker, outcome)
             self._journal.after_commit(session.scheduler.wake_all, call.wait_list())
             return True

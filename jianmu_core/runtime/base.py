@@ -17,6 +17,7 @@ from jianmu_core.runtime.events import InMemoryEventBus, bridge_to
 from jianmu_core.runtime.explain import Explanation, Wait
 from jianmu_core.runtime.extensions import Extensions
 from jianmu_core.runtime.options import RuntimeOptions
+from jianmu_core.runtime.rehearsal import rehearse
 from jianmu_core.runtime.roles import Roles
 from jianmu_core.runtime.session import Session
 from jianmu_core.tools import call_in_thread
@@ -214,27 +215,31 @@ class RuntimeBase:
             if UNBUILDABLE in wait.text:
                 raise FormatError(f"The snapshot cannot be restored. {wait}")
 
-    def check_stored(self) -> list[Wait]:
+    def check_stored(self, *, replay: bool = True) -> list[Wait]:
         """Which of the session's stored agents today's roles would hold, and why.
 
-        It only reads, so it is safe while another process runs the session.
+        With *replay*, each node that was interrupted is run through its record of calls, and no
+        call acts. It only reads the store, so it is safe while another process runs the session.
         """
-        return self._held_in(self.store.reader(self.session_id))
+        return self._held_in(self.store.reader(self.session_id), replay)
 
-    def _held_in(self, records: Readable) -> list[Wait]:
-        real = self._open_session
-        trial = self._open_session = self._new_session(snapshots.Trial(records))
+    def _held_in(self, records: Readable, replay: bool = False) -> list[Wait]:
+        real, bus = self._open_session, InMemoryEventBus()
+        parts = (self.options, self._extensions, self._roles, bus, snapshots.Trial(records))
+        trial = self._open_session = Session(self, *parts)
         # A stopped session never meets the event loop, and can still be read.
         trial.stopped = ClosedError("The runtime cannot act while a tree is being checked.")
         try:
             trial.load()
             len(trial.tables.dead_letters.rows)
-            for profile in trial.directory.profiles():
-                if (host := trial.directory.find(profile.id)) is not None:
-                    host.runner.closed = True
+            hosts = [trial.directory.get(each.id) for each in trial.directory.profiles()]
+            if replay:
+                rehearse(trial, hosts, start_providers=not self._initialized)
             held = map(saving.record_of, trial.watch.held)
             return Explanation.of(held, trial.tables.approvals.rows).waits
         finally:
+            for host in list(trial.directory.loaded.values()):
+                host.runner.close()
             self._open_session = real
 
     def _thread(self, thread_id: str | None) -> str:

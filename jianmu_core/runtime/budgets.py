@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from jianmu_core.contracts.errors import BudgetExceededError, SetupError
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import BudgetSpec
-from jianmu_core.tree.calls import Waiters
-from jianmu_core.tree.frame import TaskFrame
+from jianmu_core.tree.replay.call import Waiters
+from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
@@ -51,6 +51,11 @@ class Budgets:
         if host.profile.parent_id is None:
             return [] if host.profile.budget is None else [host]
         return [each for each in self.lineage(host) if each.profile.budget is not None]
+
+    def counts_tokens(self, holders: list[Host]) -> bool:
+        """Whether any of these budgets has a limit on tokens."""
+        budgets = (each.profile.budget for each in holders)
+        return any(budget and budget.max_tokens is not None for budget in budgets)
 
     def spend(self, host: Host, wanted: Usage) -> None:
         """Charge *wanted*, or raise if a budget has nothing left of a kind that it spends."""

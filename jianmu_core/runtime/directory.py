@@ -16,6 +16,7 @@ from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus,
 from jianmu_core.runtime import layout, saving
 from jianmu_core.runtime.host import NO_NAMES, Host
 from jianmu_core.runtime.timers import Timer
+from jianmu_core.tree.blackboard import BuildFrame
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.runner import ReactiveRunner
@@ -122,7 +123,7 @@ class Directory:
         session, profile = self._session, host.profile
         self.building[host.id] = profile
         # The calls that it makes are not those of the node that spawns or loads the agent.
-        token = CURRENT.set(None)
+        token = CURRENT.set(frame := BuildFrame())
         try:
             root = role.build_tree(profile)
             if Behaviour not in type(root).__mro__:
@@ -138,6 +139,7 @@ class Directory:
         if (schema := getattr(role, "state_schema", None)) is not None:
             host.state.use_schema(schema)
         self._install(host, session.options.runner_factory(root, host.state, context))
+        host.runner.board = frame.board
         host.role = role
         host.trigger = getattr(role, "trigger", None) or "always"
 
@@ -169,7 +171,7 @@ class Directory:
             saving.load_fields(host, record)
             rows = saving.split_rows(agent_id, journal.scan(layout.data_prefix(agent_id)))
             host.mailbox.load(rows["mail"])
-            records = saving.load_calls(rows["call"])
+            records = saving.load_calls(host, rows["call"])
             shape = loads(rows["shape"][0][1])
             host.state = self.new_state(host.profile)
             host.state.committed.load(rows["state"])
@@ -182,7 +184,7 @@ class Directory:
         host.runner.records = records
         self.loaded[agent_id] = host
         problem = self.rebuild(host, shape)
-        session.calls.adopt(host)
+        session.records.adopt(host)
         if host.owed and host.runner.conversational:
             session.asks.answering[host] = None
         if (timer := host.retry_at or record.get("timer")) is not None and not host.paused:
@@ -221,6 +223,8 @@ class Directory:
             )
         except Exception as error:
             problem = f"{UNBUILDABLE}: {describe_error(error)}"
+        if host.runner is not placeholder:
+            host.runner.shut_down()
         if waiting:
             host.mailbox.queue = waiting
         host.state.runner = placeholder
@@ -241,7 +245,8 @@ class Directory:
         excess = len(self.loaded) - limit * 3 // 4
         for host in list(islice(filter(self._can_unload, self.loaded.values()), excess)):
             del self.loaded[host.id]
-            host.runner.closed = host.id not in self.lent
+            if host.id not in self.lent:
+                host.runner.close()
         self._look_in = len(self.loaded) if len(self.loaded) > limit else 0
         self._crowd = len(self.loaded) * 5 // 4
 
@@ -253,6 +258,8 @@ class Directory:
             or host in self._journal.hosts
             or host.is_due
             or runner.records
+            or (runner.board is not None and not runner.board.is_storable)
+            or host in self._session.scheduler.guards.hosts
             or host.mailbox.room_waiters
             or host.ended is AgentStatus.HELD
             or host in self._session.scheduler.engaged

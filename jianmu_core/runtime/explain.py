@@ -14,6 +14,7 @@ _LINES_SHOWN = 40
 # What someone must act on comes before what will pass by itself.
 _URGENCY = (
     "held",
+    "diverged",
     "budget",
     "approval",
     "cut_off",
@@ -81,7 +82,7 @@ def _waits_of(
     if status == AgentStatus.FAILED:
         yield wait(None, "failed", f"has failed: {error}")
     elif status == AgentStatus.HELD:
-        held = "budget" if kind == "BudgetExceededError" else "held"
+        held = {"BudgetExceededError": "budget", "ReplayError": "diverged"}.get(kind, "held")
         yield wait(first_node, held, f"is held: {error}")
     elif status == AgentStatus.PAUSED:
         yield wait(first_node, "pause", f"is paused, with {mail:,} waiting in its mailbox.")

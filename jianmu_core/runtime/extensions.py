@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from jianmu_core.contracts.errors import (
@@ -23,6 +24,7 @@ from jianmu_core.contracts.tools import Tool, ToolProvider, ToolSet
 from jianmu_core.plugins import Plugins, scheme_of
 from jianmu_core.runtime.options import RuntimeOptions
 from jianmu_core.tree.context import RunContext
+from jianmu_core.tree.replay.secrets import Secrets
 
 logger = logging.getLogger("jianmu")
 
@@ -39,6 +41,7 @@ class Extensions:
         self.plugins = Plugins(options.plugins, config, options.disabled_plugins)
         self._models: dict[str, ModelClient] = {}
         self._started: list[Any] = []
+        self._secrets = Secrets(options.deps)
         self._last_lists: list[list[Tool]] = []
         self._last_tools: list[Tool] = []
         self._deps_by_profile = inspect.isroutine(options.deps) or isinstance(
@@ -63,6 +66,12 @@ class Extensions:
         self.may_stream = all(getattr(each, "allows_streaming", True) for each in middleware)
         screens = (method.__self__ for method in self.overriding("on_model_call"))  # type: ignore[attr-defined]
         self.may_store_streams = all(getattr(each, "read_only", False) for each in screens)
+        self.tool_layers = self.overriding("on_tool_call")
+        self.model_layers = self.overriding("on_model_call")
+        self.is_screened = any(not getattr(each, "read_only", False) for each in middleware) or any(
+            map(self.overriding, ("on_message", "on_spawn"))
+        )
+        """Whether middleware may redact what calls carry."""
         self.prompt_runtime = options.prompt_runtime or plugins.first(
             "jianmu_prompt_runtime", runtime=runtime
         )
@@ -93,6 +102,7 @@ class Extensions:
             options.runtime_event_bus,
             profile.id,
             options.deps(profile) if self._deps_by_profile else options.deps,
+            self._secrets,
         )
 
     def tools_for(self, profile: AgentProfile) -> list[Tool]:
@@ -159,6 +169,15 @@ class Extensions:
         except BaseException:
             await self.close()
             raise
+
+    @contextlib.asynccontextmanager
+    async def providers_started(self) -> AsyncIterator[None]:
+        """Have only the tool providers running, for a look at their tools."""
+        async with contextlib.AsyncExitStack() as started:
+            for provider in self.tool_providers:
+                await _call_if_present(provider, "initialize")
+                started.push_async_callback(_call_if_present, provider, "close")
+            yield
 
     async def close(self) -> None:
         """Close what was started or made here. One failure does not stop the rest."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from jianmu_core.contracts.events import AgentEvent
@@ -11,18 +11,21 @@ from jianmu_core.contracts.messages import DeadLetter
 from jianmu_core.contracts.models import ModelClient
 from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus, BudgetSpec
 from jianmu_core.contracts.tools import Approval, Tool, ToolProvider
-from jianmu_core.contracts.values import copy_value
+from jianmu_core.contracts.values import copy_value, json_value
 from jianmu_core.runtime import stepping
 from jianmu_core.runtime.base import RuntimeBase
+from jianmu_core.runtime.calls.records import Choice
 from jianmu_core.runtime.events import Unsubscribe
 from jianmu_core.runtime.explain import Explanation
 from jianmu_core.runtime.host import Host
 from jianmu_core.runtime.liveness import Activity
 from jianmu_core.runtime.session import Session
 from jianmu_core.runtime.telemetry import TelemetryHub
-from jianmu_core.tree.context import route_name
-from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame, TaskFrame
+from jianmu_core.tree.context import mail_arguments, route_name
+from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame
 from jianmu_core.tree.nodes import Status
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, describe, sign_key
+from jianmu_core.tree.task_frame import TaskFrame
 
 T = TypeVar("T")
 
@@ -44,7 +47,9 @@ class AgentRuntime(RuntimeBase):
 
     def _act(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
         frame = node_frame(self._session())
-        return action(*args) if frame is None else frame.once(kind, target, action, *args)
+        if frame is None:
+            return action(*args)
+        return frame.once(kind, target, describe(args), action, *args)
 
     # Roles, tools and models.
 
@@ -104,11 +109,12 @@ class AgentRuntime(RuntimeBase):
         topics: Iterable[str] = (),
         state: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        call_key: Hashable = None,
     ) -> str:
         """Create an agent and return its id. An `"attached"` one dies with its parent.
 
         With an *agent_id* that exists, this attaches to that agent, and raises if the role or the
-        task differs.
+        task differs. In a node, *call_key* stands for the arguments when the node is replayed.
         """
         session = self._session()
         given = (
@@ -126,7 +132,11 @@ class AgentRuntime(RuntimeBase):
         if (frame := node_frame(session)) is None:
             return session.lifecycle.spawn(None, *given)
         name = role if isinstance(role, str) else getattr(role, "name", "")
-        return frame.once("spawn", name, session.lifecycle.spawn, frame.runner.agent, *given)
+        options = {key: value for key, value in enumerate(given[3:]) if value}
+        arguments = describe([task, options]) if call_key is None else sign_key(call_key)
+        return frame.once(
+            "spawn", name, arguments, session.lifecycle.spawn, frame.runner.agent, *given
+        )
 
     def get_host(self, agent_id: str) -> Host:
         """The agent itself, with its `state`, `status`, `runner` and `task`."""
@@ -163,9 +173,13 @@ class AgentRuntime(RuntimeBase):
         """Stop ticking an agent. A task in flight stops at its next awaited `ctx` call."""
         self._act("pause", agent_id, self._session().lifecycle.pause, agent_id)
 
-    def resume(self, agent_id: str) -> None:
-        """Undo a pause, or let a held agent try again."""
-        self._act("resume", agent_id, self._session().lifecycle.resume, agent_id)
+    def resume(self, agent_id: str, *, diverged: Choice | None = None) -> None:
+        """Undo a pause, or let a held agent try again.
+
+        For one that has *diverged*, `"recorded"` gives its new call the recorded call's outcome,
+        and `"new"` lets the new call run.
+        """
+        self._act("resume", agent_id, self._session().lifecycle.resume, agent_id, diverged)
 
     def wake(self, agent_id: str) -> None:
         """Tick an agent or start a run, and let its quiet mail count. It revives no agent."""
@@ -204,6 +218,7 @@ class AgentRuntime(RuntimeBase):
         metadata: dict[str, Any] | None = None,
         *,
         dedupe_key: str | None = None,
+        call_key: Hashable = None,
     ) -> Coroutine[Any, Any, int]:
         """Send to exactly one agent, group or topic. Awaiting it gives the message's `seq`.
 
@@ -215,11 +230,13 @@ class AgentRuntime(RuntimeBase):
         if session is None or (frame := node_frame(session)) is None:
             return self._send_from_outside(sender_id, content, route, metadata, dedupe_key)
         host: Any = frame.runner.agent
+        content = json_value(content, "The message")
 
         def send() -> int:
             return session.outside.once(dedupe_key, host.send, content, *route, metadata, sender_id)
 
-        return self._sent(session, frame, frame.once("send", route_name(*route), send))
+        given = mail_arguments(content, metadata, dedupe_key if call_key is None else call_key)
+        return self._sent(session, frame, frame.once("send", route_name(*route), given, send))
 
     async def _send_from_outside(self, *arguments: Any) -> int:
         return await (await self._opened()).outside.send(*arguments)
@@ -393,9 +410,9 @@ class AgentRuntime(RuntimeBase):
         if session is None or (frame := node_frame(session)) is None:
             self.event_bus.emit(event)
         else:
-            frame.once(
-                "emit", event.event_type, session.journal.after_commit, self.event_bus.emit, event
-            )
+            # A payload often holds a time or a measure, and nothing acts on it.
+            publish = (session.journal.after_commit, self.event_bus.emit, event)
+            frame.once("emit", event.event_type, NO_ARGUMENTS, *publish)
 
     def subscribe_events(self, callback: Callable[[AgentEvent], Any]) -> Unsubscribe:
         """Call *callback* with every event, until the returned function is called."""

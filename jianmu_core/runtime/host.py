@@ -14,11 +14,12 @@ from jianmu_core.contracts.profiles import AgentProfile, AgentRole, AgentStatus
 from jianmu_core.runtime.mailbox import Mailbox
 from jianmu_core.runtime.timers import Timer
 from jianmu_core.tree.agent import Calls, Match
-from jianmu_core.tree.calls import CallRecord
-from jianmu_core.tree.frame import TaskFrame
 from jianmu_core.tree.nodes import Status
+from jianmu_core.tree.replay.pacer import Pacer
+from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.runner import ReactiveRunner
 from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.session import Session
@@ -115,7 +116,7 @@ class Host:
         self.auto_mode = session.options.auto_start
         self.anonymous = self.started_by_hand = self.paused = False
         self.retiring = False
-        """It is to be killed when its run ends, as the worker of a finished `ctx.map` is."""
+        """It has asked to be killed, which happens when its run ends."""
         self.ended: AgentStatus | None = None
         """HELD, FINISHED, FAILED or STOPPED."""
         self.error: Failure | None = None
@@ -232,6 +233,22 @@ class Host:
     def visible_seq(self) -> int:
         return self.session.journal.visible_seq
 
+    @property
+    def pacer(self) -> Pacer:
+        return self.session.pacer
+
+    @property
+    def is_screened(self) -> bool:
+        return self.session.extensions.is_screened
+
+    @property
+    def own_request(self) -> str | None:
+        has_had_mail = self.took > 0 or (self.run > 1 and self.state.committed.history)
+        return None if has_had_mail else self.request_id
+
+    def new_id(self) -> str:
+        return self.session.options.id_factory()
+
     def touch(self) -> None:
         journal = self.session.journal
         if self not in journal.hosts and not self.runner.closed:
@@ -250,7 +267,7 @@ class Host:
         self.session.scheduler.task_changed(self, frame)
 
     def forget(self, record: CallRecord) -> None:
-        self.session.calls.forget(self, record)
+        self.session.records.forget(self, record)
 
     def has_mail(self) -> bool:
         return bool(self.mailbox.queue)
@@ -309,10 +326,18 @@ class Host:
         topic: str | None,
         metadata: dict[str, Any] | None = None,
         sender_id: str | None = None,
+        is_stored_form: bool = False,
     ) -> int:
         router = self.session.router
         message = router.compose(
-            self, sender_id or self.id, content, to_agent_id, group_id, topic, metadata
+            self,
+            sender_id or self.id,
+            content,
+            to_agent_id,
+            group_id,
+            topic,
+            metadata,
+            is_stored_form,
         )
         if self.owed and to_agent_id and message.sender_id == self.id:
             message.reply_to = self.session.asks.owed_to(self, to_agent_id)
@@ -324,7 +349,7 @@ class Host:
 
     def reply(self, request: Message, content: Any) -> int:
         router = self.session.router
-        message = router.compose(self, self.id, content, request.sender_id, None, None, None)
+        message = router.compose(self, self.id, content, request.sender_id, None, None, None, True)
         if self.owed and request.seq in self.owed:
             message.reply_to = request.seq
         router.post(self, message)

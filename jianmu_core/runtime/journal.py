@@ -139,6 +139,12 @@ class Journal:
             await asyncio.sleep(0)
         self._session.check_store()
 
+    async def next_commit(self) -> None:
+        """`flush`, with a commit that waits for the scheduler's next slice."""
+        future = self._session.new_waiter()
+        self.after_commit(self._session.resolve, future)
+        await future
+
     def commit(self) -> None:
         """Start a commit, unless one is in flight."""
         if self.in_flight is not None or self._session.stopped is not None:

@@ -20,8 +20,9 @@ from typing import Any
 from jianmu_core.contracts.codec import key_part, loads
 from jianmu_core.contracts.errors import FormatError
 from jianmu_core.contracts.stores import Readable, Record
+from jianmu_core.runtime import format_1
 
-FORMAT = 1
+FORMAT = 2
 
 META = "meta"
 PROFILES = "profile/"
@@ -30,7 +31,7 @@ ACTIVE = "active/"
 EVENTS = "event/"
 
 Migration = Callable[[Iterable[Record]], Iterable[Record]]
-MIGRATIONS: dict[int, Migration] = {}
+MIGRATIONS: dict[int, Migration] = {1: format_1.upgraded}
 """For each older format, the function that rewrites all of a session's records to the next."""
 
 

@@ -22,9 +22,11 @@ from jianmu_core.contracts.profiles import (
 from jianmu_core.contracts.values import json_value
 from jianmu_core.runtime.host import Host
 from jianmu_core.runtime.options import check_name
-from jianmu_core.tree.frame import CURRENT, TaskFrame
+from jianmu_core.tree.frame import CURRENT
+from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
+    from jianmu_core.runtime.calls.records import Choice
     from jianmu_core.runtime.session import Session
 
 _MODES = ("detached", "attached")
@@ -123,9 +125,11 @@ class Lifecycle:
             self._journal.emit("agent_paused", host)
             host.refresh_gate()
 
-    def resume(self, agent_id: str) -> None:
+    def resume(self, agent_id: str, diverged: Choice | None = None) -> None:
         """Undo a pause, and let a held agent try again."""
         host = self._directory.get(agent_id)
+        if diverged is not None:
+            self._session.records.mend(host, diverged)
         if host.ended is AgentStatus.HELD:
             self.unhold(host)
         if host.paused:
@@ -237,6 +241,27 @@ class Lifecycle:
         for host in reversed(hosts):
             self._remove(host)
 
+    def retire(self, agent_id: str) -> None:
+        """Kill an agent as soon as neither it nor an attached descendant has work."""
+        if (host := self._directory.find(agent_id)) is None:
+            return
+        descendants = map(self._directory.get, self.family(agent_id)[1:])
+        # One that owes a reply is stuck on a request that has timed out.
+        is_winding_up = _has_work(host) and not host.owed and (host.runner.tasks or host.is_due)
+        if is_winding_up or any(map(_has_work, descendants)):
+            self._session.tables.retiring.put(agent_id, None)
+        else:
+            self.kill(agent_id)
+
+    def came_to_rest(self, host: Host) -> None:
+        """An attached agent has ended a run or its life, which may let one above it retire."""
+        retiring = self._session.tables.retiring.rows
+        above: Host | None = host if retiring else None
+        while above is not None:
+            if above.id in retiring and above.ended is not AgentStatus.STOPPED:
+                self._journal.after_commit(self.retire, above.id)
+            above = self._directory.find(above.attached_to)
+
     def _end_own_life(self, host: Host, frame: TaskFrame) -> None:
         session = self._session
         if session.stopped is None:
@@ -258,7 +283,8 @@ class Lifecycle:
         journal.hosts.pop(host, None)
         if host.is_stored:
             journal.erased.add(host.id)
-        host.runner.closed = True
+        host.runner.close()
+        session.tables.retiring.pop(host.id)
         session.tables.killed.put(host.id, None)
         journal.emit("agent_stopped", host)
         journal.emit("agent_killed", host)
@@ -293,6 +319,10 @@ class Lifecycle:
     def _if_alive(self, action: Callable[[str], None], agent_id: str) -> None:
         if self._directory.find(agent_id) is not None:
             action(agent_id)
+
+
+def _has_work(host: Host) -> bool:
+    return host.takes_mail and (host.running or host.is_due)
 
 
 def _constrain(profile: AgentProfile, given: Any, own: Any, parent: Host | None) -> None:

@@ -67,6 +67,12 @@ class Mailbox:
         del self.queue[at]
         return message
 
+    def is_untaken(self, seq: int) -> bool:
+        """Whether a message waits, and has never been in hand."""
+        at = bisect.bisect_left(self.queue, seq, key=_seq_of)
+        is_waiting = at < len(self.queue) and self.queue[at].seq == seq
+        return is_waiting and seq not in (self.failures or ())
+
     def put_back(self, message: Message) -> None:
         """Return a message to its place. It is in the history already."""
         self.count_failure(message.seq, 0)

@@ -163,7 +163,7 @@ class Outside:
 
     def _remember(self, kind: str, dedupe_key: str | None, message: Message) -> None:
         if dedupe_key is not None:
-            first = [message.seq, message.request_id]
+            first = [message.seq, message.request_id and str(message.request_id)]
             self._session.tables.dedupe.put(f"{kind} {dedupe_key}", first)
 
 

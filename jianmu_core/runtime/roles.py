@@ -8,6 +8,7 @@ from typing import Any
 from jianmu_core.contracts.errors import ConfigError, unknown_name
 from jianmu_core.contracts.profiles import AgentRole
 from jianmu_core.runtime.options import check_name
+from jianmu_core.tree.replay.arguments import describe
 from jianmu_core.tree.roles import TRIGGERS
 
 
@@ -17,6 +18,7 @@ class Roles:
     def __init__(self, given: Mapping[str, Any] | Iterable[Any], offered: Iterable[Any]) -> None:
         self.registered: dict[str, AgentRole] = {}
         self._others: dict[str, AgentRole] = {checked_role(role).name: role for role in offered}
+        self._unregistered: set[str] = set()
         if isinstance(given, Mapping):
             for name, role in given.items():
                 self.register(role, name)
@@ -45,8 +47,21 @@ class Roles:
             aliases = [alias for alias, each in self.registered.items() if each is role]
             if aliases:
                 return aliases[0], role
-            self._others.setdefault(check_name("role name", checked_role(role).name), role)
+            self._accept(check_name("role name", checked_role(role).name), role)
         return name, role
+
+    def _accept(self, name: str, role: AgentRole) -> None:
+        """A stored agent finds its role by name, so one name cannot stand for two."""
+        other = self.find(name)
+        if other is None:
+            self._others[name] = role
+            self._unregistered.add(name)
+        elif name in self.registered or name not in self._unregistered or not _alike(other, role):
+            raise ConfigError(
+                f"Another role is already named {name!r}, and this agent would become that one "
+                "after a restart. Give this role its own name, or replace the other with "
+                "register_role."
+            )
 
     def creatable_by(self, role: AgentRole | None) -> dict[str, AgentRole]:
         """The roles in `can_create`, or by default all that the team registered."""
@@ -54,6 +69,16 @@ class Roles:
         if allowed is None:
             return dict(self.registered)
         return {name: found for name in allowed if (found := self.find(name)) is not None}
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Whether two role objects were made in the same way, as by one function called twice."""
+
+    def recipe(role: Any) -> Any:
+        code = getattr(getattr(role, "handler", None), "__code__", None)
+        return type(role).__qualname__, code, describe(getattr(role, "__dict__", None))
+
+    return bool(recipe(one) == recipe(other))
 
 
 def checked_role(role: Any) -> Any:

@@ -11,7 +11,7 @@ from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import NO_CALLS, NO_FIELDS, USER, Message
 from jianmu_core.contracts.profiles import AgentStatus
-from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value, state_value
+from jianmu_core.contracts.values import MAX_VALUE_SIZE, copy_value, json_value, state_value
 from jianmu_core.runtime.options import check_name
 from jianmu_core.tree.agent import Match
 from jianmu_core.tree.values import HISTORY
@@ -40,13 +40,14 @@ class Router:
         group_id: str | None,
         topic: str | None,
         metadata: dict[str, Any] | None,
+        is_stored_form: bool = False,
     ) -> Message:
         """Make a message that is sure to be accepted, or raise. Nothing changes until `post`."""
         if not to_agent_id or group_id or topic:
             check_targets(to_agent_id, group_id, topic)
         elif to_agent_id not in self._directory.loaded and to_agent_id != USER:
             self._directory.check_known(to_agent_id)
-        if type(content) is not str or len(content) > MAX_VALUE_SIZE:
+        if not is_stored_form and (type(content) is not str or len(content) > MAX_VALUE_SIZE):
             content = json_value(content, "The message")
         metadata = _checked_metadata(metadata) if metadata else NO_FIELDS
         if sender_id is not (USER if cause is None else cause.id):
@@ -66,7 +67,7 @@ class Router:
             to_agent_id, group_id, topic, request_id, hops, ask_seq, run, 0,
         )  # fmt: skip
         for screen in self._screens:
-            message.metadata = dict(message.metadata)
+            message.content, message.metadata = copy_value(message.content), dict(message.metadata)
             screened = screen(message)
             message.content = json_value(screened.content, "The message from middleware")
             message.metadata = _checked_metadata(screened.metadata)

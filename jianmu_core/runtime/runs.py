@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from jianmu_core.runtime.mailbox import NO_MAIL
 from jianmu_core.runtime.scheduler import SLICE
+from jianmu_core.tree.guards import watched_guards
 from jianmu_core.tree.nodes import FAILURE, RUNNING, SUCCESS, Status
 from jianmu_core.tree.wakeups import FIRST_POLL, SLOWEST_POLL, next_tick
 
@@ -25,6 +26,7 @@ class Runs:
         self._session = session
         self._journal = session.journal
         self._scheduler = session.scheduler
+        self._frame = session.scheduler.frame
         self._ticks_in_a_turn = session.options.mailbox_drain_max_iterations
         self._may_repeat = (
             session.options.restart_policy == "always" or session.options.same_run_no_send_retries
@@ -85,7 +87,8 @@ class Runs:
         journal.pending = True
         took = host.took
         try:
-            status = runner.tick(self._scheduler.frame)
+            # In a context of its own, so that a variable that a node sets ends with the tick.
+            status = self._scheduler.context.copy().run(runner.tick, self._frame)
         except Exception as error:
             self._session.supervisor.node_raised(host, error)
             again = host.is_due
@@ -119,6 +122,7 @@ class Runs:
         if runner.tasks or host in scheduler.engaged:
             scheduler.set_engaged(host, bool(runner.tasks))
         if (look_back := runner.look_back) is not None:
+            (scheduler.guards.watch if watched_guards(runner) else scheduler.guards.forget)(host)
             # Nodes that keep changing each other's input are polled, so as not to spin.
             again = again or (look_back.stale and look_back.repeats < _PROMPT_REPEATS)
             poll = poll or look_back.stale
@@ -159,6 +163,8 @@ class Runs:
             runner.release_all()
         if host in self._scheduler.engaged:
             self._scheduler.set_engaged(host, False)
+        if runner.look_back is not None:
+            self._scheduler.guards.forget(host)
         if host.starter and host.took <= 0 and (untaken := mailbox.remove(host.starter)):
             session.dead_letters.bury(
                 host, untaken, "the run that it started ended without taking it"
@@ -179,6 +185,8 @@ class Runs:
                 # Many agents serve only once, and these two are a third of an idle one's memory.
                 mailbox.queue, host.owed = NO_MAIL, host.owed or None
             notes.append(("mailbox_drained", host.id, now, host.request_id, host.run, None))
+        if host.attached_to is not None:
+            session.lifecycle.came_to_rest(host)
         if host.watched:
             session.watch.run_ended(host)
         return again

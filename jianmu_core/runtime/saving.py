@@ -17,8 +17,9 @@ from jianmu_core.contracts.stores import Batch, Record
 from jianmu_core.runtime import layout
 from jianmu_core.runtime.host import Host, OwedReply
 from jianmu_core.tree import position
-from jianmu_core.tree.calls import NEW, OUTSIDE_EFFECTS, STARTED, WAITING, Call, CallRecord
 from jianmu_core.tree.nodes import Status
+from jianmu_core.tree.replay.call import NEW, OUTSIDE_EFFECTS, STARTED, WAITING
+from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.waiting import WaitMessage
 from jianmu_core.tree.wakeups import waiting_leaves
 
@@ -105,9 +106,12 @@ def record_of(host: Host) -> dict[str, Any]:
         return data | host.frozen
     if host.run:
         data["position"] = position.save(runner.nodes, runner.own_states)
+        if runner.board is not None and runner.board.saved:
+            data["position"]["board"] = runner.board.saved
     if host.running:
         # A task does not survive, so the tree needs a tick to start it again.
-        data["parked_at"] = -1 if runner.tasks or runner.records else host.parked_at
+        needs_tick = runner.tasks or runner.records or host in host.session.scheduler.guards.hosts
+        data["parked_at"] = -1 if needs_tick else host.parked_at
         data["timer"] = host.session.scheduler.timers.time_of(host.id)
         data["waits"] = _waits(host)
         data["bounced"] = runner.bounced
@@ -144,13 +148,15 @@ def _waits(host: Host) -> list[list[Any]]:
 def _open_calls(record: CallRecord) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
     for call in record.open.values():
+        if call.cancelled or call.kind in ("map", "nested", "timeout"):
+            continue
         if call.state == WAITING:
             found.append(("approval", call.approval_id))
         elif call.state == STARTED and call.kind in OUTSIDE_EFFECTS:
             found.append((call.kind, [call.target, call.retry_safe]))
         elif call.state == NEW and call.kind == "model":
             found.append(("turn", None))
-        elif call.state == STARTED and call.kind != "map":
+        elif call.state == STARTED:
             found.append((call.kind, call.deadline if call.kind == "sleep" else call.target))
         if len(found) == _WAITS_LISTED:
             break
@@ -177,7 +183,7 @@ def save(host: Host, batch: Batch) -> None:
         for key, call in record.changed.items():
             writes[f"{prefix}call/{index}/{key}"] = None if call is None else dumps(call.to_json())
             record.stored = True
-        record.changed = {}
+        record.changed.clear()
     wake = _wake_time(host)
     if wake != host.stored_wake or wake:
         writes[layout.ACTIVE + name] = None if wake is None else dumps(host.timer_for(wake))
@@ -190,7 +196,7 @@ def _wake_time(host: Host) -> float | None:
         return None
     if host.is_due or host.runner.records or host.owed or host.ended or host.crowded:
         return 0
-    if host.paused and host.running:
+    if (host.paused and host.running) or host in host.session.scheduler.guards.hosts:
         return 0
     return host.session.scheduler.timers.time_of(host.id)
 
@@ -234,14 +240,14 @@ def load_fields(host: Host, data: dict[str, Any]) -> None:
     host.frozen = {name: data[name] for name in POSITION_FIELDS if name in data}
 
 
-def load_calls(rows: Iterable[Record]) -> dict[int, CallRecord]:
+def load_calls(host: Host, rows: Iterable[Record]) -> dict[int, CallRecord]:
     """The call records in an agent's call rows, by node."""
-    records: dict[int, CallRecord] = {}
+    by_node: dict[int, list[Any]] = {}
     for key, raw in rows:
-        record = records.setdefault(int(key.split("/")[3]), CallRecord())
-        record.save(Call.from_json(loads(raw)))
-        record.changed.clear()
-        record.stored = True
+        by_node.setdefault(int(key.split("/")[3]), []).append(loads(raw))
+    records = {index: CallRecord(host.touch) for index in by_node}
+    for index, calls in by_node.items():
+        records[index].load(calls)
     return records
 
 

@@ -10,9 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from jianmu_core.runtime.guarded import Guarded
 from jianmu_core.runtime.timers import Timers
-from jianmu_core.tree.calls import Waiters
-from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
+from jianmu_core.tree.frame import CURRENT, Frame
+from jianmu_core.tree.replay.call import Waiters
+from jianmu_core.tree.replay.pacer import own_timers
+from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
@@ -40,7 +43,9 @@ class Scheduler:
         self.cancelled: set[asyncio.Task[None]] = set()
         self.timers = Timers(self._timer_fired)
         self.frame = Frame()
-        self.context = contextvars.copy_context()
+        self.guards = Guarded()
+        # Empty, so that no agent sees the context variables of whoever opened the session.
+        self.context = contextvars.Context()
         self.context.run(CURRENT.set, self.frame)
         self.ticking = False
         self.slice_end = 0.0
@@ -217,20 +222,21 @@ class Scheduler:
     def withdraw(self, host: Host) -> None:
         """Forget an agent that will not run again. If it is in the queue, its turn is empty."""
         self.due_by_hand.pop(host, None)
+        self.guards.forget(host)
         self.set_engaged(host, False)
         self.clear_timer(host)
 
     def task_changed(self, host: Host, frame: TaskFrame) -> None:
         """Keep count of a node's task, and tick its agent when it is done."""
         if not frame.over:
-            self.flying.add(frame)
+            self.recount(frame)
             return
         self.flying.discard(frame)
         for future in list(frame.blocked):
             future.cancel()
         if frame.done:
             host.signal()
-        elif not frame.task.done():
+        elif type(frame) is TaskFrame and not frame.task.done():
             self.cancelled.add(frame.task)
             frame.task.add_done_callback(self.cancelled.discard)
 
@@ -272,6 +278,7 @@ class Scheduler:
         """A call of the task waits until *at*, so the session is not idle."""
         frame.active += 1
         self._deadlines.setdefault(frame, []).append(at)
+        self.recount(frame)
 
     def remove_deadline(self, frame: TaskFrame, at: float) -> None:
         """That wait is over."""
@@ -279,6 +286,7 @@ class Scheduler:
         self._deadlines[frame].remove(at)
         if not self._deadlines[frame]:
             del self._deadlines[frame]
+        self.recount(frame)
 
     def quiet_until(self) -> float | None:
         """0 if there is work now, or else the first timer or deadline for which all are waiting."""
@@ -288,10 +296,19 @@ class Scheduler:
         times = [] if (timer := self.timers.earliest()) is None else [timer]
         for frame in self.flying:
             deadlines = self._deadlines.get(frame, ())
-            if not 0 < frame.active == len(deadlines) <= len(frame.blocked):
+            if not (frame.blocked and 0 < frame.active == len(deadlines)):
                 return 0
             times += deadlines
-        return min(times, default=None)
+        return 0 if self.may_move_by_itself() else min(times, default=None)
+
+    def may_move_by_itself(self) -> bool:
+        """Whether a guard or an asyncio timer could yet move an agent that seems only to wait."""
+        if self.guards.hosts:
+            return True
+        if not self.engaged or asyncio._get_running_loop() is None:
+            return False
+        waiting = (frame for frame in own_timers() or () if isinstance(frame, TaskFrame))
+        return any(not frame.over and frame.runner.agent in self.engaged for frame in waiting)
 
     def is_busy(self) -> bool:
         """Whether anything is runnable or in flight."""
@@ -301,7 +318,7 @@ class Scheduler:
         session = self._session
         journal = session.journal
         woken = journal.woken or (journal.in_flight and journal.in_flight[2])
-        outside = session.effects.in_flight or session.commands.starting
+        outside = session.in_flight or session.commands.starting
         return bool(self.ready or self.due_by_hand or woken or outside)
 
     def has_work_now(self) -> bool:
@@ -316,7 +333,7 @@ class Scheduler:
     def next_work_at(self) -> float | None:
         """0 if the session has work now, or else the time of its next timer."""
         session = self._session
-        if session.journal.settling or session.has_loose_ends:
+        if session.journal.settling or session.has_loose_ends or self.guards.hosts:
             return 0
         # Looking at every task is left to closing. Until then, one that sleeps counts as work.
         return session.closed_quiet_until or (0 if self.is_busy() else self.timers.earliest())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import time
 from collections.abc import Iterator
@@ -11,16 +12,18 @@ from typing import Any
 
 from jianmu_core.contracts.errors import CallRefusedError, ClosedError, JianmuError
 from jianmu_core.contracts.failures import describe_error
+from jianmu_core.contracts.requests import RequestId
 from jianmu_core.contracts.stores import OwnedSession
 from jianmu_core.runtime import layout
-from jianmu_core.runtime.approvals import Approvals
 from jianmu_core.runtime.asks import Asks
 from jianmu_core.runtime.budgets import Budgets
-from jianmu_core.runtime.calls import SessionCalls
+from jianmu_core.runtime.calls.approvals import Approvals
+from jianmu_core.runtime.calls.dispatch import SessionCalls
+from jianmu_core.runtime.calls.outcomes import Outcomes
+from jianmu_core.runtime.calls.records import Records
 from jianmu_core.runtime.commands import Commands
 from jianmu_core.runtime.dead_letters import DeadLetters
 from jianmu_core.runtime.directory import Directory
-from jianmu_core.runtime.effects import Effects
 from jianmu_core.runtime.events import InMemoryEventBus
 from jianmu_core.runtime.extensions import Extensions
 from jianmu_core.runtime.inbox import Inbox
@@ -38,6 +41,9 @@ from jianmu_core.runtime.scheduler import Scheduler
 from jianmu_core.runtime.supervision import Supervisor
 from jianmu_core.runtime.tables import Tables
 from jianmu_core.runtime.watch import Watch
+from jianmu_core.tree.frame import CURRENT
+from jianmu_core.tree.replay.call import Call
+from jianmu_core.tree.replay.pacer import Pacer
 
 _CANCEL_GRACE = 1.0
 _CALM_TRIPS = 8
@@ -76,6 +82,9 @@ class Session:
             owned = Migrating(owned, meta["format"])
             meta = layout.read_meta(owned, self.id)
         self.owned = owned
+        self.pacer = Pacer()
+        self.in_flight: set[Call] = set()
+        """The effects, tools and model calls that are running."""
         self.liveness = Liveness(self)
         self.scheduler = Scheduler(self)
         self.journal: Journal = Journal(self, owned, meta)
@@ -89,7 +98,8 @@ class Session:
         self.outside = Outside(self)
         self.budgets = Budgets(self)
         self.approvals = Approvals(self)
-        self.effects = Effects(self)
+        self.outcomes = Outcomes(self)
+        self.records = Records(self)
         self.calls = SessionCalls(self)
         self.supervisor = Supervisor(self)
         self.lifecycle = Lifecycle(self)
@@ -102,11 +112,17 @@ class Session:
         self.directory.load_active()
         for agent_id in list(self.tables.streaming.rows):
             self.tables.streaming.pop(agent_id)
+        for agent_id in self.tables.retiring.rows:
+            self.journal.after_commit(self.lifecycle.retire, agent_id)
         for agent_id in list(self.tables.jobs.rows):
             if (host := self.directory.find(agent_id)) is not None:
                 self.watch.open_job(host)
             else:
                 self.tables.jobs.pop(agent_id)
+
+    def open_for_rehearsal(self) -> None:
+        """Let a session on trial run nodes on this loop. It is closing, so none of them acts."""
+        self.stopped, self.closing, self.loop = None, True, asyncio.get_running_loop()
 
     def unique_id(self) -> str:
         """An id for a request or an effect, which no other session or restore will give."""
@@ -118,6 +134,9 @@ class Session:
         request_id = unique or self.unique_id()
         for screen in self._request_screens:
             request_id = screen(request_id)
+        context = contextvars.copy_context()
+        if len(context) > (CURRENT in context):
+            return RequestId.of(request_id, context)
         return request_id
 
     def short_id(self) -> str:
@@ -198,12 +217,11 @@ class Session:
         self.closing = True
         self.journal.freeze()
         self.scheduler.timers.disarm()
+        self.scheduler.guards.stop()
         self.commands.stop()
         for host in list(self.directory.loaded.values()):
-            host.runner.closed = True
-            if host.runner.tasks:
-                host.runner.cancel_tasks()
-        for call in self.effects.in_flight:
+            host.runner.close()
+        for call in self.in_flight:
             if call.task is not None:
                 call.task.cancel()
         self.watch.stop()
@@ -241,11 +259,11 @@ class Session:
 
     async def _drain_effects(self) -> None:
         deadline = time.monotonic() + self.options.close_timeout
-        while self.effects.in_flight and time.monotonic() < deadline:
+        while self.in_flight and time.monotonic() < deadline:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.next_change(), deadline - time.monotonic())
-        if self.effects.in_flight:
-            names = ", ".join(sorted(call.target or call.kind for call in self.effects.in_flight))
+        if self.in_flight:
+            names = ", ".join(sorted(call.target or call.kind for call in self.in_flight))
             logger.warning("Closing cut these calls off after close_timeout: %s.", names)
 
     def next_change(self) -> asyncio.Future[None]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jianmu_core.contracts.codec import dumps, key_part, loads
-from jianmu_core.contracts.errors import FormatError, StoreError
+from jianmu_core.contracts.errors import FormatError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.stores import (
     COMMAND_PREFIX,
@@ -114,13 +114,13 @@ def replacing(stored: Readable, records: dict[str, bytes]) -> Batch:
 
 
 class Trial:
-    """Records as a session that can be loaded, but never run."""
+    """Records as a session that can be loaded, but never changed."""
 
     def __init__(self, records: Readable) -> None:
         self.get, self.scan = records.get, records.scan
 
     def commit(self, changes: Changes) -> None:
-        raise StoreError("A session on trial cannot be changed.")
+        """What happens on trial stays in memory."""
 
     def watch(self, on_command: Callable[[], None], on_lost: Callable[[Exception], None]) -> None:
         """It takes no commands."""

@@ -112,6 +112,8 @@ class Supervisor:
         host.start_due = False
         host.outcome = runner.root.status = FAILURE
         self._journal.emit("agent_run_completed", host, FAILURE)
+        if host.attached_to is not None:
+            self._session.lifecycle.came_to_rest(host)
         if host.watched:
             self._session.watch.run_ended(host)
 
@@ -146,7 +148,7 @@ class Supervisor:
 
     def hold(self, host: Host, failure: Failure) -> None:
         """Stop the agent where it is, with its mail, until the cause is fixed."""
-        if self._session.stopped is None:
+        if not (self._session.stopped or self._session.closing):
             self._log(logging.WARNING, host, "is held", failure.text, None)
         host.ended = AgentStatus.HELD
         host.error = failure
@@ -201,6 +203,7 @@ class Supervisor:
         host.retry_at = None
         if status is not AgentStatus.FINISHED:
             host.runner.reset()
+        host.runner.shut_down()
         while host.mailbox.queue:
             session.dead_letters.bury(host, host.mailbox.queue.popleft(), reason)
         if host.owed and status is not AgentStatus.FINISHED:
@@ -209,6 +212,8 @@ class Supervisor:
             session.room.check(host.mailbox, host.id)
         session.scheduler.withdraw(host)
         session.watch.held.pop(host, None)
+        if host.attached_to is not None and status is not AgentStatus.FINISHED:
+            session.lifecycle.came_to_rest(host)
         if host.watched:
             session.watch.run_ended(host)
 

@@ -162,6 +162,8 @@ class Tables:
         """How each ask with a `dedupe_key` ended, or None while it is open."""
         self.jobs = Table[Any](journal, "job/")
         """The agents that `run` started and has not seen to the end."""
+        self.retiring = Table[None](journal, "retiring/")
+        """The workers of maps that are to be killed once they and their descendants rest."""
         self.streaming = Table[str](journal, "streaming/")
         """The text so far of each agent's model call, if it has lasted a while."""
         self.accepted = Table[Any](journal, "accepted/")

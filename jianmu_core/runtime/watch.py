@@ -27,6 +27,7 @@ _PAUSE_FOR_EACH = 5e-6
 # A task that has been given its reply may need a few trips of the loop to act on it.
 _CALM_TRIPS = 4
 _AGENTS_EXPLAINED = 200
+_LOOK_AGAIN_AFTER = 1.0
 _GIVEN_UP = (AgentStatus.FAILED, AgentStatus.STOPPED)
 
 WAITING_LOGGER = "jianmu.waiting"
@@ -62,6 +63,7 @@ class Watch:
         self._holds_unreported = False
         self._calm = 0
         self._pause: asyncio.TimerHandle | None = None
+        self._later: asyncio.TimerHandle | None = None
         self._logged: object = None
 
     def open_job(self, host: Host) -> Job:
@@ -245,12 +247,21 @@ class Watch:
             if self._logged != (paused, approvals):
                 self._logged = (paused, approvals)
                 logger.warning("Waiting for a person. %s", self.explain_around(awaited))
+        elif session.scheduler.may_move_by_itself():
+            self._look_later()
         elif waiting_jobs or any(not timed for ask in waiting_asks for _, timed in ask.waiters):
             text = f"Nothing is left that could wake this work.\n{self.explain_around(awaited)}"
             for job in waiting_jobs:
                 if not job.host.run:
                     text += f"\nAgent {job.host.id!r} has not run, since it waits for a message."
             self._fail_waiters(Failure("StalledError", text), None)
+
+    def _look_later(self) -> None:
+        """A timer that moves an agent without a call would otherwise go unnoticed."""
+        if self._later is not None:
+            self._later.cancel()
+        loop = asyncio.get_running_loop()
+        self._later = loop.call_later(_LOOK_AGAIN_AFTER, self._session.scheduler.kick)
 
     def explain_around(self, agent_ids: Iterable[str]) -> Explanation:
         """Explain these agents, and a bounded number of the others that are in memory."""
@@ -266,8 +277,9 @@ class Watch:
 
     def stop(self) -> None:
         """Cancel the pending sweep."""
-        if self._pause is not None:
-            self._pause.cancel()
+        for timer in (self._pause, self._later):
+            if timer is not None:
+                timer.cancel()
 
 
 def _ending_of(host: Host) -> str:

@@ -2,54 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from jianmu_core.contracts.messages import Message
 from jianmu_core.contracts.models import ModelClient, ModelRequest, ModelResponse, Usage
 from jianmu_core.contracts.tools import Tool
+from jianmu_core.tree.replay.arguments import Signature
+from jianmu_core.tree.replay.pacer import Pacer
+from jianmu_core.tree.replay.record import CallRecord
 
 if TYPE_CHECKING:
-    from jianmu_core.tree.calls import CallRecord
-    from jianmu_core.tree.frame import TaskFrame
+    from jianmu_core.tree.task_frame import TaskFrame
 
 Match = Callable[[Message], object]
+Key = Signature | None
+"""The signature of a call's `call_key`, if it has one."""
+
+
+class Invocation(NamedTuple):
+    """A function, and what a node passes to it."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class EffectOptions(NamedTuple):
+    """The options of `ctx.effect`."""
+
+    retry_safe: bool
+    needs_approval: bool
+    timeout: float | None
 
 
 class Calls(Protocol):
-    """The awaited `ctx` calls. Each numbers its call at once, and returns a coroutine."""
+    """The awaited `ctx` calls. Each records its call at once, and returns a coroutine."""
 
     def ask(
-        self, frame: TaskFrame, content: Any, target: str, timeout: float | None
+        self, frame: TaskFrame, key: Key, content: Any, target: str, timeout: float | None
     ) -> Coroutine[Any, Any, Message]: ...
 
-    def sleep(self, frame: TaskFrame, seconds: float) -> Coroutine[Any, Any, None]: ...
+    def sleep(self, frame: TaskFrame, key: Key, seconds: float) -> Coroutine[Any, Any, None]: ...
+
+    def timeout(
+        self, frame: TaskFrame, key: Key, seconds: float | None
+    ) -> AbstractAsyncContextManager[None]: ...
 
     def map(
-        self, frame: TaskFrame, role: Any, items: Iterable[Any], size: int, timeout: float | None
+        self,
+        frame: TaskFrame,
+        key: Key,
+        role: Any,
+        items: Iterable[Any],
+        size: int,
+        timeout: float | None,
     ) -> Coroutine[Any, Any, list[Any]]: ...
 
     def effect(
-        self,
-        frame: TaskFrame,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        retry_safe: bool,
-        needs_approval: bool,
-        timeout: float | None,
+        self, frame: TaskFrame, key: Key, invocation: Invocation, options: EffectOptions
+    ) -> Coroutine[Any, Any, Any]: ...
+
+    def nested(
+        self, frame: TaskFrame, key: Key, invocation: Invocation
     ) -> Coroutine[Any, Any, Any]: ...
 
     def call_tool(
-        self, frame: TaskFrame, tool: Tool, arguments: dict[str, Any], call_id: str | None
+        self, frame: TaskFrame, key: Key, tool: Tool, arguments: dict[str, Any], call_id: str | None
     ) -> Coroutine[Any, Any, Any]: ...
 
     def call_model(
-        self, frame: TaskFrame, client: ModelClient, request: ModelRequest, stream: bool
+        self, frame: TaskFrame, key: Key, client: ModelClient, request: ModelRequest, stream: bool
     ) -> Coroutine[Any, Any, ModelResponse]: ...
+
+    def wind_up(self, frame: TaskFrame) -> Awaitable[None]: ...
 
 
 class Owner(Protocol):
     """Whoever ticks a runner: an agent's host, or the runner itself when it stands alone."""
+
+    @property
+    def pacer(self) -> Pacer:
+        """Tells when a node's tasks are still."""
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether middleware may change what its calls carry."""
 
     def touch(self) -> None:
         """Something that is stored has changed."""
@@ -86,6 +125,12 @@ class Agent(Owner, Protocol):
     def visible_seq(self) -> int:
         """The highest `seq` that is committed."""
 
+    @property
+    def own_request(self) -> str | None:
+        """The request that it serves with no mail in hand: the one that spawned it, at first."""
+
+    def new_id(self) -> str: ...
+
     def send(
         self,
         content: Any,
@@ -94,6 +139,7 @@ class Agent(Owner, Protocol):
         topic: str | None,
         metadata: dict[str, Any] | None = None,
         sender_id: str | None = None,
+        is_stored_form: bool = False,
     ) -> int: ...
 
     def reply(self, request: Message, content: Any) -> int: ...

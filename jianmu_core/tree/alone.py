@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, ClassVar
 
 from jianmu_core.contracts.messages import Message
 from jianmu_core.tree.agent import Match
-from jianmu_core.tree.calls import CallRecord
-from jianmu_core.tree.frame import CURRENT, Frame, TaskFrame
+from jianmu_core.tree.frame import CURRENT, Frame
+from jianmu_core.tree.guards import watched_guards
 from jianmu_core.tree.nodes import RUNNING, Status
+from jianmu_core.tree.replay.pacer import Pacer
+from jianmu_core.tree.replay.record import CallRecord
+from jianmu_core.tree.task_frame import TaskFrame
 from jianmu_core.tree.wakeups import FIRST_POLL, SLOWEST_POLL, next_tick
 
 if TYPE_CHECKING:
@@ -24,10 +27,12 @@ class Alone:
     NOBODY: ClassVar[Alone]
     """The owner of a runner that has not been ticked yet."""
 
+    is_screened = False
     _runner: ReactiveRunner
 
     def __init__(self) -> None:
         self._signalled = asyncio.Event()
+        self.pacer = Pacer()
 
     @classmethod
     def of(cls, runner: ReactiveRunner) -> Alone:
@@ -59,7 +64,7 @@ class Alone:
                 if again:
                     continue
                 delays = [] if deadline is None else [deadline - time.time()]
-                if poll:
+                if poll or watched_guards(self._runner):
                     delays.append(poll_delay)
                     poll_delay = min(poll_delay * 2, SLOWEST_POLL)
                 with contextlib.suppress(TimeoutError):
@@ -67,6 +72,7 @@ class Alone:
                         await self._signalled.wait()
         finally:
             self._runner.cancel_tasks()
+            self._runner.shut_down()
         return status
 
     def signal(self) -> None:

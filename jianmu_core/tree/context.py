@@ -2,23 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+import asyncio
+import datetime
+import hashlib
+import random
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, cast
+from uuid import UUID, uuid4
 
 from jianmu_core.contracts.errors import CallRefusedError, ConfigError
 from jianmu_core.contracts.messages import Message, MessageEnvelope
 from jianmu_core.contracts.models import ModelClient, ModelRequest, ModelResponse, Usage
 from jianmu_core.contracts.profiles import Constraints
 from jianmu_core.contracts.tools import Tool
-from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value, stored_message
-from jianmu_core.tree.agent import Agent, Calls
-from jianmu_core.tree.calls import PROGRESS
+from jianmu_core.contracts.values import (
+    copy_message,
+    copy_value,
+    json_value,
+    state_value,
+    stored_message,
+)
+from jianmu_core.tree.agent import Agent, Calls, EffectOptions, Invocation, Key
 from jianmu_core.tree.draft import Draft
-from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame, TaskFrame
+from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, describe, sign_key
+from jianmu_core.tree.replay.secrets import Secrets
+from jianmu_core.tree.task_frame import TaskFrame
 from jianmu_core.tree.values import HISTORY
 
 if TYPE_CHECKING:
     from jianmu_core.tree.runner import ReactiveRunner
+
+
+def _key(call_key: Hashable) -> Key:
+    return None if call_key is None else sign_key(call_key)
+
+
+def mail_arguments(content: Any, metadata: Any, call_key: Hashable) -> Any:
+    """What tells a send from others to the same target. *content* is in its stored form."""
+    if call_key is not None:
+        return sign_key(call_key)
+    return [content, describe(metadata)] if metadata else content
 
 
 def route_name(to_agent_id: str | None, group_id: str | None, topic: str | None) -> str:
@@ -30,10 +56,12 @@ class RunContext:
     """A node's `ctx`.
 
     Each call that acts is recorded. If the node starts again, after an exception or a restart,
-    the calls that it had made return their recorded results and do not act twice.
+    the calls that it had made give their recorded outcomes and do not act twice. A call is known
+    by its arguments, or by its *call_key* if it has one.
     """
 
     __slots__ = (
+        "_secrets",
         "agent_id",
         "constraints",
         "deps",
@@ -57,6 +85,7 @@ class RunContext:
         runtime_event_bus: Any = None,
         agent_id: str = "",
         deps: Any = None,
+        secrets: Secrets | None = None,
     ) -> None:
         self.model_client = model_client
         self.runtime = runtime
@@ -66,6 +95,7 @@ class RunContext:
         self.runtime_event_bus = runtime_event_bus
         self.agent_id = agent_id
         self.deps = deps
+        self._secrets = secrets
 
     @property
     def message(self) -> Message | None:
@@ -73,14 +103,9 @@ class RunContext:
         runner = self.runner
         if not runner.hands:
             return None
-        is_plain = not (runner.branched or runner.unread)
+        is_plain = not (runner.branched or runner.unread or runner.records)
         hand = runner.hands[-1][1] if is_plain else runner.hand_of(self._node())
-        if not hand:
-            return None
-        message = hand[-1]
-        if type(message.content) in MUTABLE_TYPES or message.metadata:
-            return self._own_copy(message)
-        return message
+        return self._own_copy(hand[-1]) if hand else None
 
     @property
     def incoming_messages(self) -> list[Message]:
@@ -100,108 +125,200 @@ class RunContext:
         group_id: str | None = None,
         topic: str | None = None,
         metadata: dict[str, Any] | None = None,
+        call_key: Hashable = None,
     ) -> int:
         """Send *content* to exactly one agent, group or topic, and return its `seq`."""
-        target = route_name(to_agent_id, group_id, topic)
-        return self._frame().once(
-            "send", target, self._agent().send, content, to_agent_id, group_id, topic, metadata
+        frame, content = self._frame(), json_value(content, "The message")
+        return frame.once(
+            "send",
+            route_name(to_agent_id, group_id, topic),
+            mail_arguments(content, metadata, call_key),
+            self._agent().send,
+            *(content, to_agent_id, group_id, topic, metadata, None, True),
         )
 
-    def reply(self, content: Any) -> int:
+    def reply(self, content: Any, *, call_key: Hashable = None) -> int:
         """Answer the sender of the message in hand."""
         frame, runner = self._frame(), self.runner
         hand = runner.hand_of(self._node() if runner.branched else None)
         if not hand:
             raise CallRefusedError("ctx.reply needs a message in hand, and there is none.")
-        request = hand[-1]
-        return frame.once("reply", request.sender_id or "", self._agent().reply, request, content)
+        request, content = hand[-1], json_value(content, "The message")
+        given = content if call_key is None else sign_key(call_key)
+        sender_id = request.sender_id or ""
+        return frame.once("reply", sender_id, given, self._agent().reply, request, content)
 
     def spawn(self, role: Any, task: Any = None, mode: str = "attached", **options: Any) -> str:
         """Create a child of this agent, with the options of `AgentRuntime.spawn`."""
-        self._frame().check()
+        if type(frame := self._frame()) is EffectFrame:
+            frame.check()
         self._agent()
         options.setdefault("parent_id", self.agent_id)
         return cast("str", self.runtime.spawn(role, task, mode=mode, **options))
 
     def ask(
-        self, content: Any, *, to_agent_id: str, timeout: float | None = None
+        self,
+        content: Any,
+        *,
+        to_agent_id: str,
+        timeout: float | None = None,
+        call_key: Hashable = None,
     ) -> Coroutine[Any, Any, Message]:
         """Send a request, and wait for its reply or an `AskError`."""
-        return self._calls().ask(self._task_frame("ask"), content, to_agent_id, timeout)
+        frame = self._task_frame("ask")
+        return self.calls().ask(frame, _key(call_key), content, to_agent_id, timeout)
 
-    def sleep(self, seconds: float) -> Coroutine[Any, Any, None]:
+    def sleep(self, seconds: float, *, call_key: Hashable = None) -> Coroutine[Any, Any, None]:
         """Wait until a saved deadline, so that a restart waits only for the rest."""
-        return self._calls().sleep(self._task_frame("sleep"), seconds)
+        return self.calls().sleep(self._task_frame("sleep"), _key(call_key), seconds)
+
+    def timeout(
+        self, seconds: float | None, *, call_key: Hashable = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Like `asyncio.timeout`, with a saved deadline that a restart does not start again."""
+        return self.calls().timeout(self._task_frame("timeout"), _key(call_key), seconds)
 
     def effect(
         self,
         function: Callable[..., Any],
+        /,
         *args: Any,
         retry_safe: bool = False,
         needs_approval: bool = False,
         timeout: float | None = None,
+        call_key: Hashable = None,
+        **keywords: Any,
     ) -> Coroutine[Any, Any, Any]:
-        """Run `function(*args)` once, and record its result. A sync function gets a thread.
+        """Run `function(*args, **keywords)` once, and record its result or its error.
 
-        If the process dies meanwhile, it runs again only if *retry_safe*, and otherwise waits
-        in the approval queue. A parameter named `idempotency_key` receives the call's key.
+        A sync function gets a thread. If the process dies meanwhile, it runs again only if
+        *retry_safe*, and otherwise waits in the approval queue. A parameter named
+        `idempotency_key` receives the call's key. The result has the type that the function
+        declares.
         """
-        frame = self._task_frame("effect")
-        return self._calls().effect(frame, function, args, retry_safe, needs_approval, timeout)
+        return self.calls().effect(
+            self._task_frame("effect"),
+            _key(call_key),
+            Invocation(function, args, keywords),
+            EffectOptions(retry_safe, needs_approval, timeout),
+        )
+
+    def nested(
+        self,
+        function: Callable[..., Awaitable[Any]],
+        /,
+        *args: Any,
+        call_key: Hashable = None,
+        **keywords: Any,
+    ) -> Coroutine[Any, Any, Any]:
+        """Run an async function that makes `ctx` calls of its own, as one call.
+
+        After a crash it resumes through its own record, which its result then replaces.
+        """
+        frame = self._task_frame("nested")
+        return self.calls().nested(frame, _key(call_key), Invocation(function, args, keywords))
 
     def map(
-        self, role: Any, items: Iterable[Any], concurrency: int = 8, timeout: float | None = None
+        self,
+        role: Any,
+        items: Iterable[Any],
+        concurrency: int = 8,
+        timeout: float | None = None,
+        *,
+        call_key: Hashable = None,
     ) -> Coroutine[Any, Any, list[Any]]:
         """Ask a pool of new workers about each item, and give the replies' contents in order.
 
         An item that gets no reply, within *timeout* if given, yields its `AskError` as a value.
         """
-        return self._calls().map(self._task_frame("map"), role, items, concurrency, timeout)
+        frame = self._task_frame("map")
+        return self.calls().map(frame, _key(call_key), role, items, concurrency, timeout)
 
     def call_tool(
-        self, tool: Tool, arguments: dict[str, Any], *, call_id: str | None = None
+        self,
+        tool: Tool,
+        arguments: dict[str, Any],
+        *,
+        call_id: str | None = None,
+        call_key: Hashable = None,
     ) -> Coroutine[Any, Any, Any]:
         """Run a tool as an effect, through middleware, approval and the budget."""
-        return self._calls().call_tool(self._task_frame("call_tool"), tool, arguments, call_id)
+        frame = self._task_frame("call_tool")
+        return self.calls().call_tool(frame, _key(call_key), tool, arguments, call_id)
 
     def call_model(
-        self, request: ModelRequest, client: ModelClient | None = None, *, stream: bool = True
+        self,
+        request: ModelRequest,
+        client: ModelClient | None = None,
+        *,
+        stream: bool = True,
+        call_key: Hashable = None,
     ) -> Coroutine[Any, Any, ModelResponse]:
         """Call a model, through middleware and the budget. A recorded response is reused."""
         chosen = client or self.model_client
         if chosen is None:
             raise ConfigError("No model client was given, and the runtime has no default one.")
-        return self._calls().call_model(self._task_frame("call_model"), chosen, request, stream)
+        frame = self._task_frame("call_model")
+        return self.calls().call_model(frame, _key(call_key), chosen, request, stream)
 
-    def spend(self, usage: Usage) -> None:
+    def spend(self, usage: Usage, *, call_key: Hashable = None) -> None:
         """Charge *usage* to this agent and its ancestors, or raise if a budget is already spent."""
-        self._frame().once("spend", "", self._agent().spend, usage)
+        given = _key(call_key) or describe(usage)
+        self._frame().once("spend", "", given, self._agent().spend, usage)
+
+    def now(self) -> datetime.datetime:
+        """The time in UTC. A replay gets the same."""
+        return datetime.datetime.fromtimestamp(self._frame().draw("now", time.time), datetime.UTC)
+
+    def random(self) -> float:
+        """A number from 0 up to 1. A replay gets the same."""
+        return self._frame().draw("random", random.random)
+
+    def uuid(self) -> UUID:
+        """A new version 4 UUID. A replay gets the same."""
+        return self._frame().draw("uuid", self._new_uuid)
+
+    def _new_uuid(self) -> UUID:
+        if not self.runner.hosted:
+            return uuid4()
+        # The runtime's ids are seeded in a simulation, but need not look like UUIDs.
+        digest = hashlib.blake2b(self._agent().new_id().encode(), digest_size=16).digest()
+        return UUID(bytes=digest, version=4)
 
     def take_messages(self) -> list[Message]:
         """Take all waiting mail into the hand and the history."""
-        frame = self._frame()
-        # Finding no mail is not recorded. On replay, the next call's record shows that none came.
-        earlier = frame.record.calls.get(frame.count) if frame.record is not None else None
-        took_some = self.runner.agent.has_mail() if earlier is None else earlier.kind == "take"
-        if not took_some:
+        frame, runner = self._frame(), self.runner
+        frame.check()
+        if frame.replay is not None and frame.replay.skips_take():
             return []
-        taken = frame.once("take", "", self.runner.take_all, frame.node)
+        taken = frame.once("take", "", NO_ARGUMENTS, runner.take_all, frame.node)
         if not taken:
             return []
-        held = {message.seq: message for _, hand in self.runner.hands for message in hand}
+        if frame.draft is not None:
+            frame.draft.outdate(HISTORY)
+        if type(frame) is not TaskFrame or asyncio.current_task() is frame.task:
+            frame.serve(runner.request_of(frame.node))
+        held = {message.seq: message for _, hand in runner.hands for message in hand}
         return [self._own_copy(held[seq]) for seq in taken if seq in held]
 
-    def offer_answer(self, content: Any) -> None:
+    def offer_answer(self, content: Any, *, call_key: Hashable = None) -> None:
         """Give a provisional reply to the asks that this run serves, from a `conversational` node.
 
         The last one offered is sent once all the mail that the ask caused has been handled.
         """
-        self._frame().once("offer", "", self._agent().offer_answer, content)
+        frame, content = self._frame(), json_value(content, "The answer")
+        frame.once("offer", "", _key(call_key) or content, self._agent().offer_answer, content)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether this node has started again, and has recorded calls yet to make."""
+        replay = self._frame().replay
+        return replay is not None and not replay.is_used_up
 
     @property
     def progress(self) -> Any:
         """What this node last gave `save_progress`, or None if it is starting afresh."""
-        saved = self._task_frame("progress").record.calls.get(PROGRESS)
+        saved = self._task_frame("progress").record.progress
         return None if saved is None else copy_value(saved.value)
 
     def save_progress(self, progress: Any, history: Sequence[Message] = ()) -> None:
@@ -211,15 +328,19 @@ class RunContext:
         must read `ctx.progress` and continue from that point.
         """
         frame, runner = self._task_frame("save_progress"), self.runner
-        if frame.over or frame.active or frame.blocked or not frame.coroutine.cr_running:
-            frame.check_caller()
-            raise CallRefusedError("ctx.save_progress needs every earlier ctx call to have ended.")
+        frame.check()
+        if frame.awaited or frame.current_task() is not frame.task:
+            raise CallRefusedError(
+                "ctx.save_progress is for the node's own task, once every earlier ctx call has "
+                "ended."
+            )
+        if frame.replay is not None:
+            frame.check_used_up("it saved its progress")
         if type(progress) is not str:
             progress = state_value(progress, "A node's progress")
         added = list(map(stored_message, history))
         if frame.draft is not None:
-            runner.state.publish(frame.draft)
-            frame.draft = None
+            runner.state.publish_so_far(frame.draft)
         if added:
             runner.state.committed.extend_history(added)
         runner.restart_record(frame, progress)
@@ -228,6 +349,27 @@ class RunContext:
                 runner.look_back.changed(HISTORY, frame.node)
             if runner.look_back.stale:
                 runner.agent.signal()
+
+    # For the kernel's own parts.
+
+    def secrets(self) -> Secrets | None:
+        """What `deps` holds now, if there is any."""
+        if self.deps is None:
+            return None
+        if self._secrets is None or self._secrets.deps is not self.deps:
+            self._secrets = Secrets(self.deps)
+        self._secrets.refresh()
+        return self._secrets
+
+    def conceal(self, data: Any) -> Any:
+        """JSON data with any text from `deps` replaced by its path."""
+        secrets = self.secrets()
+        return data if secrets is None else secrets.conceal(data)
+
+    def calls(self) -> Calls:
+        """The runtime's side of the awaited calls."""
+        runner: Any = self.runner
+        return (runner.agent if runner.hosted else self._agent()).calls
 
     def _node(self) -> Any:
         frame = CURRENT.get()
@@ -238,14 +380,17 @@ class RunContext:
     def _own_copy(self, message: Message) -> Message:
         """Other recipients, the history and a retry must all see the message as it was sent."""
         frame = CURRENT.get()
-        if frame is None or self._node() is None:
-            return cast("Message", copy_value(message))
-        if frame.draft is None:
-            frame.draft = Draft()
-            frame.used = True
-        if message.seq not in frame.draft.lent:
-            frame.draft.lent[message.seq] = (copy_value(message), message)
-        return cast("Message", frame.draft.lent[message.seq][0])
+        if frame is None or frame.runner is not self.runner or type(frame) is EffectFrame:
+            return copy_message(message)
+        # Most nodes read one message, which is not worth a draft.
+        if frame.message is None:
+            frame.message, frame.used = copy_message(message), True
+        if frame.message.seq == message.seq:
+            return frame.message
+        frame.draft = frame.draft or Draft()
+        if message.seq not in frame.draft.messages:
+            frame.draft.messages[message.seq] = copy_message(message)
+        return frame.draft.messages[message.seq]
 
     def _frame(self) -> Frame:
         frame = CURRENT.get()
@@ -258,7 +403,7 @@ class RunContext:
 
     def _task_frame(self, name: str) -> TaskFrame:
         frame = CURRENT.get()
-        if type(frame) is not TaskFrame or frame.runner is not self.runner:
+        if not isinstance(frame, TaskFrame) or frame.runner is not self.runner:
             self._frame().check()
             raise CallRefusedError(f"ctx.{name} needs an async role or an AsyncNode.")
         return frame
@@ -267,7 +412,3 @@ class RunContext:
         if not self.runner.hosted:
             raise CallRefusedError("This tree runs alone. Spawn it in an AgentRuntime for this.")
         return self.runner.agent  # type: ignore[return-value]
-
-    def _calls(self) -> Calls:
-        runner: Any = self.runner
-        return (runner.agent if runner.hosted else self._agent()).calls

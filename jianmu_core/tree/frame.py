@@ -2,26 +2,58 @@
 
 from __future__ import annotations
 
-import asyncio
+import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from jianmu_core.contracts.errors import CallRefusedError, LimitError, ReplayError
-from jianmu_core.tree.calls import DONE, MAX_CALLS, Call, CallRecord
+from jianmu_core.contracts.errors import CallRefusedError, ReplayError
+from jianmu_core.contracts.failures import Failure
+from jianmu_core.contracts.requests import RequestId
+from jianmu_core.tree.replay import pacer
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, sign
+from jianmu_core.tree.replay.call import DONE, FAILED, Call, describe_call
+from jianmu_core.tree.replay.errors import record_error
+from jianmu_core.tree.replay.matching import Replay
+from jianmu_core.tree.replay.record import CallRecord
+from jianmu_core.tree.replay.retries import prepare_retry
 
 if TYPE_CHECKING:
+    from jianmu_core.contracts.messages import Message
     from jianmu_core.tree.draft import Draft
     from jianmu_core.tree.nodes import Node
     from jianmu_core.tree.runner import ReactiveRunner
 
 T = TypeVar("T")
 
+CURRENT = cast("ContextVar[Frame | None]", pacer.CURRENT)
+
+_ADVICE = (
+    "A node must make the same ctx calls each time. Use ctx.now(), ctx.random(), ctx.uuid() and "
+    "ctx.timeout() for what varies, read files and services through ctx.effect, loop over a list "
+    "and not a set of tasks, or give the call a call_key=."
+)
+
+_Note = tuple[str, str, Any, Any, BaseException | None, BaseException | None]
+"""A call's kind, target, arguments, result and error, and the exception being handled."""
+
 
 class Frame:
     """The frame of synchronous nodes. A scheduler has one, and lends it to each tick in turn."""
 
-    __slots__ = ("count", "draft", "made", "node", "record", "runner", "used")
+    __slots__ = (
+        "_notes",
+        "_variables",
+        "divergence",
+        "draft",
+        "message",
+        "node",
+        "record",
+        "replay",
+        "request_id",
+        "runner",
+        "used",
+    )
 
     def __init__(self) -> None:
         # These two are set whenever user code runs in the frame.
@@ -29,145 +61,215 @@ class Frame:
         self.node: Node = None  # type: ignore[assignment]
         self.draft: Draft | None = None
         self.record: CallRecord | None = None
-        self.made: list[tuple[int, str, str, Any]] = []
-        self.count = 0
+        self.replay: Replay | None = None
+        self.divergence: ReplayError | None = None
+        self.message: Message | None = None
+        """The node's own copy of the message in hand."""
+        self.request_id: RequestId | None = None
+        """The request whose context variables are set."""
         self.used = False
+        self._notes: list[_Note] = []
+        self._variables: list[Token[Any]] | tuple[()] = ()
 
     def check(self) -> None:
         """Refuse a state write that could not be committed with this frame."""
 
-    def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
-        """Do `action(*args)`, unless an earlier attempt did: then give its recorded result."""
-        number = self.count
-        self.count = number + 1
-        self.used = True
-        if self.record is not None and (call := self._recorded(number, kind, target)):
-            return call.value  # type: ignore[no-any-return]
-        result = action(*args)
+    def serve(self, request_id: str | None) -> None:
+        """Set the context variables of a request, in the place of those of the one before."""
+        if request_id is self.request_id or (self.request_id is None and type(request_id) is str):
+            return
+        for token in self._variables:
+            token.var.reset(token)
+        self.request_id, self._variables = None, ()
+        if type(request_id) is RequestId:
+            values = request_id.context.items()
+            self.request_id = request_id
+            self._variables = [var.set(value) for var, value in values if var is not CURRENT]
+
+    def resume(self, record: CallRecord) -> None:
+        """Lead the node through the calls of an earlier attempt."""
+        self.record, self.used = record, True
+        if record.calls:
+            self.replay = Replay(record)
+            record.set_clock()
+
+    def once(self, kind: str, target: str, given: Any, action: Callable[..., T], *args: Any) -> T:
+        """Do `action(*args)`, unless an earlier attempt did: then give its recorded outcome.
+
+        *given* tells the call from others: a `Signature`, or JSON data that nobody will change.
+        """
+        if self.record is not None:
+            return self._once_on_record(kind, target, given, action, args)
         # A synchronous node needs a record only if it raises, so a note is enough for now.
-        self.made.append((number, kind, target, result))
+        self.used = True
+        try:
+            result = action(*args)
+        except Exception as error:
+            self._notes.append((kind, target, given, None, error, error.__context__))
+            raise
+        self._notes.append((kind, target, given, result, None, sys.exception()))
         return result
 
-    def _recorded(self, number: int, kind: str, target: str) -> Call | None:
-        call = self.record.calls.get(number) if self.record is not None else None
-        if call is not None and (call.kind != kind or call.target != target):
-            raise ReplayError(
-                f"Node {self.node.name!r} started again, and its call number {number + 1} is now "
-                f"{kind} {target!r} where it was {call.kind} {call.target!r}. A node must make the "
-                "same ctx calls each time: read clocks, randomness and files through ctx.effect."
-            )
+    def draw(self, kind: str, source: Callable[[], T]) -> T:
+        """A value from a clock or from chance, which a replay gets again."""
+        return self.once(kind, "", NO_ARGUMENTS, source)
+
+    def _once_on_record(
+        self, kind: str, target: str, given: Any, action: Callable[..., T], args: tuple[Any, ...]
+    ) -> T:
+        signature = given if type(given) is Signature else self.sign(given)
+        call = self.begin(kind, target, signature)
+        if call.state == DONE:
+            return call.value  # type: ignore[no-any-return]
+        if call.state == FAILED:
+            raise self.error_of(call)
+        if self.replay is not None and not self.replay.is_used_up:
+            new = describe_call(kind, target, signature)
+            raise self.diverge(self.replay.expected(), f"it made the call {new}")
+        try:
+            result = action(*args)
+        except Exception as error:
+            self.fail(call, error)
+            raise
+        call.succeed(result)
+        return result
+
+    def sign(self, arguments: Any) -> Signature:
+        """The signature of a call with these arguments, which are JSON data."""
+        agent = self.runner.agent
+        # Middleware may redact what it sees, and a summary would be stored before that.
+        shown = None if agent.is_screened else arguments
+        return sign(arguments, self.runner.ctx.secrets(), shown)
+
+    def begin(self, kind: str, target: str, signature: Signature) -> Call:
+        """The record of the call that the node is making: from an earlier attempt, or new."""
+        if self.divergence is not None:
+            raise self.divergence
+        return self._claim_or_add(kind, target, signature, "")
+
+    def _claim_or_add(self, kind: str, target: str, signature: Signature, lane: str) -> Call:
+        assert self.record is not None
+        during = sys.exception()
+        if during is not None:
+            lane += "!"
+        call = None if self.replay is None else self.replay.claim(kind, target, signature, lane)
+        if call is None:
+            call = self.record.add(kind, target, signature, lane)
+            if during is None:
+                return call
+        call.note_attempt(during)
         return call
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        """Record *error* as the outcome of *call*."""
+        conceal = self.runner.ctx.conceal
+        kind, text = Failure.of(error)
+        call.fail(Failure(kind, conceal(text)), record_error(error, conceal), error)
+
+    def error_of(self, call: Call) -> BaseException:
+        """The error to raise for a call that has failed."""
+        try:
+            return call.exception()
+        except ReplayError as problem:
+            return self.cannot_replay(problem)
+
+    def cannot_replay(self, problem: ReplayError) -> ReplayError:
+        """Stop the node, since a recorded outcome cannot be given back as it was."""
+        return self.halt(ReplayError(f"Node {self.node.name!r} started again, but {problem}"))
+
+    def stop_at(self, call: Call, reason: str) -> ReplayError:
+        """Stop the node, since the tool of *call* is no longer the same."""
+        call.mark_missed("parameters")
+        return self.halt(ReplayError(reason))
+
+    def diverge(self, expected: Call, instead: str) -> ReplayError:
+        """Stop the node, which did something *instead* of going on with the *expected* call."""
+        self.forget_new_calls()
+        expected.mark_missed("call")
+        text = f"Its record has the call {expected}, but {instead}. {_ADVICE}"
+        return self.halt(ReplayError(f"Node {self.node.name!r} started again and diverged. {text}"))
+
+    def forget_new_calls(self) -> None:
+        """What a failed replay added to the record has not acted, and would pile up."""
+        assert self.record is not None and self.replay is not None
+        recorded = self.replay.recorded
+        self.record.remove(call for call in self.record.calls if call not in recorded)
+        for call in self.record.calls:
+            if call.missed:
+                call.mark_missed(None)
+
+    def halt(self, error: ReplayError) -> ReplayError:
+        """End the attempt with *error*, even if the node catches it."""
+        self.divergence = self.divergence or error
+        return self.divergence
+
+    def check_used_up(self, instead: str) -> None:
+        """The node is at a point from which there is no way back to its record."""
+        if self.divergence is not None:
+            raise self.divergence
+        if self.replay is not None:
+            if not self.replay.is_used_up:
+                raise self.diverge(self.replay.expected(), instead)
+            if unseen := self.replay.unseen_mail():
+                self.runner.give_back(self.node, unseen)
 
     def finish(self) -> None:
         """The node returned: publish its writes and forget its calls."""
         runner = self.runner
+        if self.replay is not None:
+            self.check_used_up("it returned")
         if self.draft is not None:
             runner.state.publish(self.draft)
             self.draft = None
         if self.record is not None:
+            runner.progressed = runner.progressed or bool(self.record.calls)
             runner.drop_record(self.node.tree_index)
-            self.record = None
-        if self.count:
+            self.record = self.replay = None
+        if self._notes:
             runner.progressed = True
-            self.made.clear()
-            self.count = 0
+            self._notes.clear()
+        self.message = None
         self.used = False
 
-    def abandon(self, keep_calls: bool) -> None:
-        """The node raised: drop its writes, and keep its calls so that they do not repeat."""
-        if keep_calls and self.made:
-            record = self.runner.record_of(self.node)
-            for number, kind, target, result in self.made:
-                record.save(Call.done(number, kind, target, result))
-        self.made.clear()
-        self.draft = self.record = None
-        self.count = 0
+    def abandon(self, error: BaseException | None) -> None:
+        """Drop the node's writes. If it raised *error*, keep its calls, which must not repeat."""
+        if error is not None and self._notes:
+            self.record = self.runner.record_of(self.node)
+            for note in self._notes:
+                self._write_down(*note)
+        if error is not None and self.record is not None:
+            self.prepare_retry(error)
+        self._notes.clear()
+        self.draft = self.record = self.replay = self.divergence = self.message = None
         self.used = False
 
+    def _write_down(
+        self,
+        kind: str,
+        target: str,
+        given: Any,
+        result: Any,
+        error: BaseException | None,
+        during: BaseException | None,
+    ) -> None:
+        assert self.record is not None
+        signature = given if type(given) is Signature else self.sign(given)
+        call = self.record.add(kind, target, signature, "" if during is None else "!")
+        call.note_attempt(during)
+        if error is None:
+            call.succeed(result)
+        else:
+            self.fail(call, error)
 
-class TaskFrame(Frame):
-    """The frame of one attempt at an async node, which runs in its own task."""
+    def prepare_retry(self, error: BaseException) -> None:
+        """Get the record ready for the next attempt."""
+        assert self.record is not None
+        # An error before the end of the record says nothing of the calls that are in it.
+        if self.divergence is None and (self.replay is None or self.replay.is_used_up):
+            prepare_retry(self.record, error, self._failed_tasks())
 
-    __slots__ = (
-        "active",
-        "blocked",
-        "coroutine",
-        "done",
-        "error",
-        "inside",
-        "over",
-        "result",
-        "task",
-    )
-
-    record: CallRecord
-    task: asyncio.Task[None]
-    coroutine: Any
-
-    def __init__(self, runner: ReactiveRunner, node: Node) -> None:
-        super().__init__()
-        self.runner = runner
-        self.node = node
-        self.record = runner.record_of(node)
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.inside: EffectFrame | None = None
-        self.done = False
-        self.over = False
-        """Returned, raised or cancelled: nothing that it does from now on counts."""
-        self.blocked: set[asyncio.Future[None]] = set()
-        """Its waits that only someone else can end: for a reply, a decision or room."""
-        self.active = 0
-        """Its effects in flight and its timers."""
-
-    def check(self) -> None:
-        if self.over:
-            raise CallRefusedError(
-                f"Node {self.node.name!r} has ended or was stopped, so it can no longer act."
-            )
-
-    def make_inside(self) -> EffectFrame:
-        """The frame in which this node's effects run."""
-        self.inside = EffectFrame(self.runner)
-        return self.inside
-
-    def check_caller(self) -> None:
-        """Refuse a call that does not come from the node's own, living task."""
-        self.check()
-        if not self.coroutine.cr_running:
-            raise CallRefusedError(
-                f"Node {self.node.name!r} made a ctx call from another task or thread, where the "
-                "order of calls could differ after a restart. Make the calls in the node itself, "
-                "as in asyncio.gather(ctx.ask(...), ctx.ask(...)), or use ctx.map."
-            )
-
-    def begin(self, kind: str, target: str) -> Call:
-        """Number the next call, and return its record: from an earlier attempt, or new."""
-        if self.over or not self.coroutine.cr_running:
-            self.check_caller()
-        number = self.count
-        if number >= MAX_CALLS:
-            raise LimitError(
-                f"Node {self.node.name!r} made {MAX_CALLS:,} ctx calls without returning. Use "
-                "ctx.map or ctx.save_progress, or split the work over several nodes."
-            )
-        self.count = number + 1
-        if number in self.record.calls:
-            return self._recorded(number, kind, target)  # type: ignore[return-value]
-        return Call(number, kind, target)
-
-    def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
-        call = self.begin(kind, target)
-        if call.state != DONE:
-            call.value = action(*args)
-            call.state = DONE
-            self.save(call)
-        return call.value  # type: ignore[no-any-return]
-
-    def save(self, call: Call) -> None:
-        """Commit *call* as it is now, with the next batch."""
-        self.record.save(call)
-        self.runner.agent.touch()
+    def _failed_tasks(self) -> list[tuple[BaseException, int]]:
+        return []
 
 
 class MutedFrame(Frame):
@@ -175,8 +277,11 @@ class MutedFrame(Frame):
 
     __slots__ = ()
 
-    def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
+    def once(self, kind: str, target: str, given: Any, action: Callable[..., T], *args: Any) -> T:
         return None  # type: ignore[return-value]
+
+    def draw(self, kind: str, source: Callable[[], T]) -> T:
+        return source()
 
 
 class EffectFrame(Frame):
@@ -186,7 +291,7 @@ class EffectFrame(Frame):
 
     def __init__(self, runner: ReactiveRunner) -> None:
         self.runner = runner
-        self.draft = None
+        self.draft = self.replay = None
 
     def check(self) -> None:
         raise CallRefusedError(
@@ -194,9 +299,9 @@ class EffectFrame(Frame):
             "again after a restart. Return a value, and act on it in the node."
         )
 
-    def once(self, kind: str, target: str, action: Callable[..., T], *args: Any) -> T:
+    def once(self, kind: str, target: str, given: Any, action: Callable[..., T], *args: Any) -> T:
         self.check()
         raise AssertionError
 
-
-CURRENT: ContextVar[Frame | None] = ContextVar("jianmu_frame", default=None)
+    def draw(self, kind: str, source: Callable[[], T]) -> T:
+        return source()

@@ -6,15 +6,17 @@ import asyncio
 import functools
 import uuid
 from collections.abc import Iterator, Mapping
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from py_trees import common, logging
 from py_trees.behaviour import Behaviour
 
-from jianmu_core.contracts.errors import CallRefusedError, EffectError
+from jianmu_core.contracts.errors import CallRefusedError, EffectError, StateConflictError
 from jianmu_core.contracts.messages import Message
-from jianmu_core.tree.calls import CallOutcome
-from jianmu_core.tree.frame import CURRENT, TaskFrame
+from jianmu_core.tree.frame import CURRENT
+from jianmu_core.tree.replay.call import CallOutcome
+from jianmu_core.tree.task_frame import StartAgainError, TaskFrame
 
 if TYPE_CHECKING:
     from jianmu_core.tree.context import RunContext
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 Status = common.Status
 # Looking a member up on an enum is slow enough to show in a tick.
 SUCCESS, FAILURE, RUNNING, INVALID = Status.SUCCESS, Status.FAILURE, Status.RUNNING, Status.INVALID
+
+_MOST_RERUNS = 100
+"""How often in a row a node runs again because another changed a key under it."""
 
 
 class Node(Behaviour):
@@ -124,8 +129,9 @@ class Node(Behaviour):
             self.status = look_back.standing[self.tree_index]
             return iter((self,))
         if runner.records and self.tree_index in runner.records and self._acts_in_tick():
-            frame.record = runner.records[self.tree_index]
-            frame.used = True
+            frame.resume(runner.records[self.tree_index])
+        if runner.branched:
+            frame.serve(runner.request_of(self))
         if self.status is not RUNNING:
             self.initialise()
         status = self.update()
@@ -152,6 +158,7 @@ class AsyncNode(Node):
 
     polled = False
     _attempt: TaskFrame | None = None
+    _reruns = 0
 
     async def update_async(self) -> Status:
         """Do the node's work. Returning RUNNING runs it again a little later."""
@@ -172,25 +179,48 @@ class AsyncNode(Node):
         if attempt is None:
             if self.status is not RUNNING and runner.hands:
                 runner.release(self)
-            attempt = self._attempt = TaskFrame(runner, self)
-            runner.tasks = runner.tasks or {}
-            runner.tasks[self] = attempt
-            attempt.coroutine = self._run(attempt)
-            attempt.task = asyncio.get_running_loop().create_task(attempt.coroutine)
-            runner.agent.task_changed(attempt)
+            self.begin_attempt()
             return RUNNING
         if not attempt.done:
             return RUNNING
         self._attempt = None
         del runner.tasks[self]
+        try:
+            return self._conclude(attempt)
+        except StateConflictError as conflict:
+            if not conflict.raced or self._reruns >= _MOST_RERUNS:
+                raise
+            # Its calls are replayed, and it reads the new value, so both writes count.
+            self._reruns += 1
+        except StartAgainError:
+            pass
+        self.begin_attempt()
+        return RUNNING
+
+    def begin_attempt(self, is_rehearsal: bool = False) -> TaskFrame:
+        """Start `update_async` in a task. A rehearsal ends where the node's record does."""
+        runner = self.tree_runner
+        assert runner is not None
+        attempt = self._attempt = TaskFrame(runner, self, runner.record_of(self))
+        attempt.is_rehearsal = is_rehearsal
+        runner.tasks = runner.tasks or {}
+        runner.tasks[self] = attempt
+        # The task begins with no context variables, so that it can drop a request's again.
+        context = Context() if runner.hosted else None
+        attempt.task = asyncio.get_running_loop().create_task(self._run(attempt), context=context)
+        runner.agent.task_changed(attempt)
+        return attempt
+
+    def _conclude(self, attempt: TaskFrame) -> Status:
         if attempt.error is not None:
-            attempt.record.reopen(attempt.error)
             raise attempt.error
         if not isinstance(attempt.result, Status):
             raise TypeError(f"Node {self.name!r} must return a Status, not {attempt.result!r}.")
         attempt.finish()
+        if self._reruns:
+            self._reruns = 0
         if attempt.result is not RUNNING:
-            runner.progressed = runner.task_ended = True
+            attempt.runner.progressed = attempt.runner.task_ended = True
         return attempt.result
 
     def _acts_in_tick(self) -> bool:
@@ -198,27 +228,31 @@ class AsyncNode(Node):
 
     async def _run(self, attempt: TaskFrame) -> None:
         CURRENT.set(attempt)
-        if not hasattr(attempt, "task"):
-            # An eager task factory runs this before `create_task` has returned.
-            attempt.task = asyncio.current_task()  # type: ignore[assignment]
-        runner = attempt.runner
+        runner, result = attempt.runner, None
+        failure: BaseException | None = None
+        # An eager task factory runs this before `create_task` has returned.
+        attempt.start(getattr(attempt, "task", None) or asyncio.current_task())  # type: ignore[arg-type]
+        attempt.serve(runner.request_of(self))
         try:
             if runner.branched and (returned := attempt.record.returned()):
-                attempt.result = Status(returned)
+                result = Status(returned)
             else:
-                attempt.result = await self.update_async()
-                if runner.branched and not attempt.over and isinstance(attempt.result, Status):
-                    runner.publish_on_return(attempt)
+                result = await self.update_async()
+                if attempt.replay or attempt.awaited or attempt.record.open:
+                    await attempt.wind_up()
+                if runner.branched and not attempt.over and isinstance(result, Status):
+                    runner.publish_on_return(attempt, result)
         except asyncio.CancelledError as cancellation:
-            attempt.error = EffectError(f"Node {self.name!r} was cancelled.")
-            attempt.error.__cause__ = cancellation
+            failure = EffectError(f"Node {self.name!r} was cancelled.")
+            failure.__cause__ = cancellation
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            attempt.error = error
+            failure = error
         if not attempt.over:
-            attempt.over = attempt.done = True
-            runner.agent.task_changed(attempt)
+            if failure is not None:
+                attempt.prepare_retry(failure)
+            attempt.end(result, failure)
         # The task's context refers to the frame, and a cycle would wait for the collector.
         CURRENT.set(None)
 
@@ -227,20 +261,17 @@ class AsyncNode(Node):
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
             del attempt.runner.tasks[self]
-            attempt.over = True
-            attempt.done = False
-            attempt.task.cancel()
-            attempt.runner.agent.task_changed(attempt)
+            attempt.cancel()
 
     def stop(self, new_status: Status = INVALID) -> None:
         if self._attempt is not None:
             self.cancel()
         if self.tree_runner is not None and self.tree_index in self.tree_runner.records:
             record = self.tree_runner.records[self.tree_index]
-            calls = record.calls
-            outcomes = {key: call.outcome() for key, call in calls.items() if type(key) is int}
+            outcomes = {int(call.key): call.outcome() for call in record.calls}
+            was_cut_short = new_status is INVALID and not record.returned()
             self.tree_runner.drop_record(self.tree_index)
-            if new_status is INVALID and not record.returned():
+            if was_cut_short:
                 # Whoever stops the node may be in an effect, or in a node that later raises.
                 token = CURRENT.set(None)
                 try:

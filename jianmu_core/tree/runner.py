@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import MethodType
 from typing import Any
 
@@ -18,15 +18,17 @@ from py_trees.decorators import EternalGuard
 from jianmu_core.contracts.errors import ConfigError, EffectError, LimitError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import Message
-from jianmu_core.tree import position
+from jianmu_core.tree import position, setup
 from jianmu_core.tree.agent import Owner
 from jianmu_core.tree.alone import Alone
-from jianmu_core.tree.calls import PROGRESS, RETURNED, Call, CallRecord
+from jianmu_core.tree.blackboard import Board
 from jianmu_core.tree.context import RunContext
-from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame, TaskFrame
+from jianmu_core.tree.frame import CURRENT, Frame
 from jianmu_core.tree.look_back import LookBack
 from jianmu_core.tree.nodes import INVALID, RUNNING, AsyncNode, Node, Status
+from jianmu_core.tree.replay.record import PROGRESS, RETURNED, CallRecord
 from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.task_frame import TaskFrame
 from jianmu_core.tree.waiting import WaitMessage
 
 MAX_TREE_DEPTH = 200
@@ -46,6 +48,7 @@ class ReactiveRunner:
 
     __slots__ = (
         "agent",
+        "board",
         "bounced",
         "branched",
         "closed",
@@ -56,6 +59,7 @@ class ReactiveRunner:
         "hands",
         "hosted",
         "look_back",
+        "needs_setup",
         "nodes",
         "own_states",
         "progressed",
@@ -92,6 +96,10 @@ class ReactiveRunner:
         self.progressed = self.state_changed = self.task_ended = False
         self.waits_for_mail = self.conversational = self.branched = False
         self.look_back: LookBack | None = None
+        self.board: Board | None = None
+        """Its own part of py_trees' blackboard, once it has used that."""
+        self.needs_setup: bool | None = None
+        """None if no node has a `setup` or a `shutdown`."""
         self.unread: dict[Node, str] = _NOTHING
         """Holders whose mail no node has finished with, and why. Reading it takes it over."""
         nodes: list[Behaviour] = []
@@ -111,6 +119,8 @@ class ReactiveRunner:
         nodes.append(node)
         if Node in type(node).__mro__:
             self._adopt(node, index, branch)  # type: ignore[arg-type]
+        if setup.is_defined_by(node):
+            self.needs_setup = True
         if position.saves_itself(node):
             self.own_states = {**(self.own_states or {}), index: position.own_state(node)}
         if not node.children:
@@ -156,6 +166,10 @@ class ReactiveRunner:
         if self.look_back is not None:
             self.look_back.begin_tick()
         try:
+            if self.needs_setup:
+                self.set_up()
+            if self.hosted and type(self.agent.request_id) is not str:  # type: ignore[attr-defined]
+                frame.serve(self.request_of(None))
             for node in self.root.tick():  # noqa: B007
                 if frame.used:
                     frame.finish()
@@ -167,15 +181,22 @@ class ReactiveRunner:
             if status is INVALID:
                 raise TypeError(f"Node {(self.root.tip() or node).name!r} must return a Status.")
         except Exception as error:
-            self._continue_later(self._raiser(error) or node, frame)
+            divergence = frame.divergence
+            self._continue_later(self._raiser(error) or node, frame, error)
+            if divergence is not None:
+                raise divergence from None
             raise
         except (asyncio.CancelledError, SystemExit) as error:
             # Nothing can cancel a tick, so a node has read the result of a cancelled future.
             # And one node's `sys.exit` must not end the other agents and sessions of its process.
-            self._continue_later(self._raiser(error) or node, frame)
+            self._continue_later(self._raiser(error) or node, frame, error)
             raise EffectError(describe_error(error)) from error
         finally:
             frame.runner = frame.node = None  # type: ignore[assignment]
+            if frame.request_id is not None:
+                frame.serve(None)
+            if self.board is not None:
+                self.board.capture()
         if self.look_back is not None:
             self.look_back.standing = {}
         if self.records:
@@ -193,8 +214,8 @@ class ReactiveRunner:
                     raiser = candidate
         return raiser
 
-    def _continue_later(self, node: Behaviour, frame: Frame) -> None:
-        frame.abandon(keep_calls=frame.node is node)
+    def _continue_later(self, node: Behaviour, frame: Frame, error: BaseException) -> None:
+        frame.abandon(error if frame.node is node else None)
         position.point_at(node)
         self.failed_node = node
         if self.look_back is not None:
@@ -242,11 +263,29 @@ class ReactiveRunner:
                         frame.finish()
                     except Exception:
                         logger.exception("A node of %r raised in terminate.", self.ctx.agent_id)
-                        frame.abandon(keep_calls=False)
+                        frame.abandon(None)
                     node.status = INVALID
         finally:
             frame.runner = None  # type: ignore[assignment]
             CURRENT.reset(token)
+
+    def set_up(self) -> None:
+        """Call each node's `setup`, before the tree is first used."""
+        setup.set_up(self)
+        self.needs_setup = False
+
+    def shut_down(self) -> None:
+        """Call each node's `shutdown`, if the tree was set up."""
+        if self.needs_setup is False:
+            self.needs_setup = True
+            setup.shut_down(self, self.nodes)
+
+    def close(self) -> None:
+        """The tree will not be ticked again."""
+        self.closed = True
+        if self.tasks:
+            self.cancel_tasks()
+        self.shut_down()
 
     def cancel_tasks(self) -> None:
         """End every task, and leave the position and the records as they are."""
@@ -258,22 +297,19 @@ class ReactiveRunner:
         record = self.records.get(node.tree_index)
         if record is None:
             self.records = self.records or {}
-            record = self.records[node.tree_index] = CallRecord()
+            record = self.records[node.tree_index] = CallRecord(self.agent.touch)
         return record
 
-    def restart_record(self, frame: TaskFrame, progress: Any) -> None:
+    def restart_record(self, frame: TaskFrame, progress: Any, kind: str = PROGRESS) -> None:
         """Replace the calls of a node that goes on with its progress."""
         record = frame.record
-        saved = record.calls.get(PROGRESS) or Call.done(PROGRESS, PROGRESS, "", None)
-        saved.value = progress
-        if record.open or record.stored:
+        if record.stored or record.has_loose_calls:
             self.drop_record(frame.node.tree_index)
-            record = frame.record = self.record_of(frame.node)
-        record.calls, record.changed = {PROGRESS: saved}, {PROGRESS: saved}
-        frame.count = 0
-        self.agent.touch()
+            record = self.record_of(frame.node)
+        record.restart(progress, kind)
+        frame.start_afresh(record)
 
-    def publish_on_return(self, frame: TaskFrame) -> None:
+    def publish_on_return(self, frame: TaskFrame, status: Status) -> None:
         """Publish a node's writes before the next tick, since another branch may run first.
 
         Its status commits with them, so that a restart does not run it and write them again.
@@ -284,25 +320,30 @@ class ReactiveRunner:
         index = frame.node.tree_index
         if self.own_states is not None and index in self.own_states:
             self.own_states[index] = position.own_state(frame.node)
-        self.restart_record(frame, frame.result.value)
-        frame.record.calls[PROGRESS].kind = RETURNED
+        self.restart_record(frame, status.value, RETURNED)
 
     def drop_record(self, index: int) -> None:
         """Forget the calls of one node."""
         record = self.records.pop(index, None)
         if record is None:
             return
-        record.dropped = True
         if record.stored:
             self.dropped_records += (index,)
-        if record.open:
+        if record.has_loose_calls:
             self.agent.forget(record)
+        record.drop()
+
+    def request_of(self, node: Behaviour | None) -> str | None:
+        """The request that *node* serves."""
+        if self.hands and (hand := self.last_hand(node)) is not None:
+            return hand[1][-1].request_id
+        return self.agent.own_request if self.hosted else None  # type: ignore[attr-defined]
 
     def hand_of(self, node: Behaviour | None) -> Sequence[Message]:
         """Read the messages last taken by a node that is not in another branch of a `Parallel`."""
         if not self.hands:
             return ()
-        hand = self.last_hand(node) if self.branched else self.hands[-1]
+        hand = self.last_hand(node)
         if hand is None:
             return ()
         if self.unread:
@@ -311,11 +352,29 @@ class ReactiveRunner:
 
     def last_hand(self, node: Behaviour | None) -> Hand | None:
         """The hand that `hand_of` reads."""
+        unseen = self.unseen_mail() if self.records else ()
+        if not (self.branched or unseen):
+            return self.hands[-1] if self.hands else None
         branch = dict(self._branch_of(node))
         for hand in reversed(self.hands):
+            if hand[1] and hand[1][0].seq in unseen:
+                continue
             if all(branch.get(fork, side) == side for fork, side in self._branch_of(hand[0])):
                 return hand
         return None
+
+    def unseen_mail(self) -> Container[int]:
+        """The mail that the running node took in an earlier attempt, and has yet to take again."""
+        frame = CURRENT.get()
+        if frame is None or frame.replay is None or frame.runner is not self:
+            return ()
+        return frame.replay.unseen_mail()
+
+    def give_back(self, holder: Node, seqs: Container[int]) -> None:
+        """Return to the mailbox what *holder* took in a failed attempt, and not in its last."""
+        unseen = [hand for hand in self.hands if hand[0] is holder and hand[1][0].seq in seqs]
+        self.hands = tuple(hand for hand in self.hands if not any(hand is e for e in unseen))
+        self.agent.put_back([message for _, messages in unseen for message in messages])
 
     def _branch_of(self, node: Behaviour | None) -> Sequence[tuple[int, int]]:
         if node is None or isinstance(node, Node):
@@ -378,17 +437,17 @@ class ReactiveRunner:
 
     def load_position(self, saved: dict[str, Any]) -> None:
         """Continue at a saved position, once the hands are filled."""
-        frame = MutedFrame()
-        frame.runner = self
-        token = CURRENT.set(frame)
-        try:
+        with setup.muted(self) as frame:
+            if "board" in saved:
+                self.board = self.board or Board()
+                self.board.load(saved["board"])
+            if self.needs_setup:
+                self.set_up()
             # A RUNNING node is not initialised again by a tick, yet its attributes are gone.
             for node, letter in zip(self.nodes, saved["statuses"], strict=True):
                 if letter == "R" and not type(node).__module__.startswith("py_trees."):
                     frame.node = node  # type: ignore[assignment]
                     node.initialise()
             position.load(self.nodes, saved)
-        finally:
-            CURRENT.reset(token)
         for index in self.own_states or ():
             self.own_states[index] = position.own_state(self.nodes[index])  # type: ignore[index]

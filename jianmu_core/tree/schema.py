@@ -9,6 +9,7 @@ from typing import Any
 
 from jianmu_core.contracts.errors import ConfigError, UnstorableError, unknown_name
 from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
+from jianmu_core.tree.replay.results import classes_in
 
 KERNEL_KEYS = frozenset({"agent_id", "role", "task", "session_id", "messages", "output"})
 
@@ -28,6 +29,14 @@ class Schema:
 
         if not (isinstance(model, type) and issubclass(model, pydantic.BaseModel)):
             raise ConfigError(f"A state schema must be a pydantic model class, not {model!r}.")
+        for kind in classes_in(model, set()):
+            for name, field in getattr(kind, "model_fields", {}).items():
+                if field.exclude or getattr(field, "exclude_if", None):
+                    raise ConfigError(
+                        f"The state schema's field {kind.__name__}.{name} is excluded from dumps, "
+                        "but state stores and reads back all that it holds. Remove exclude, or "
+                        "keep that value in deps."
+                    )
         self.model = model
         self.fields = model.model_fields
         self._closed = model.model_config.get("extra") == "forbid"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import marshal
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.codec import from_json, to_json
-from jianmu_core.contracts.errors import UnstorableError
+from jianmu_core.contracts.errors import StateConflictError, UnstorableError
 from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
-from jianmu_core.tree.draft import Draft
-from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame
+from jianmu_core.tree.draft import Draft, Loan, Seen, differs, merged
+from jianmu_core.tree.frame import CURRENT, Frame
 from jianmu_core.tree.schema import Schema, schema_of
+from jianmu_core.tree.task_frame import TaskFrame
 from jianmu_core.tree.values import HISTORY, StateValues
 
 if TYPE_CHECKING:
@@ -64,25 +64,25 @@ class StateManager:
         """
         if namespace and (scoped := f"{namespace}.{key}") in self:
             key = scoped
-        draft = self._reading(key)
-        if draft is not None and key in draft.lent:
-            return draft.lent[key][0]
+        draft = self._reading(key, follow=True)
+        if draft is not None and key in draft.lent and (loan := self._loan_of(key, draft)):
+            return loan.value
         stored = self._current(key, draft)
         if stored is _MISSING:
             return self.runtime if key == "runtime" and self.runtime is not None else default
         if type(stored) not in MUTABLE_TYPES:
             return stored if self.schema is None else self.schema.typed(key, stored)
         value = copy_value(stored) if self.schema is None else self.schema.typed(key, stored)
-        if type(CURRENT.get()) is not EffectFrame and (draft := self._draft()) is not None:
-            # An appended list grows in place, so the comparison needs its own.
-            draft.lent[key] = (value, stored.copy() if type(stored) is list else stored)
+        if type(CURRENT.get()) in (Frame, TaskFrame) and (draft := self._draft()) is not None:
+            self._look_at(key, draft)
+            draft.lend(key, value, stored)
         return value
 
     def view(self, key: str, default: Any = None) -> Any:
         """The stored value itself, at no cost whatever its size. Never change it."""
-        draft = self._reading(key)
-        if draft is not None and key in draft.lent:
-            return draft.lent[key][0]
+        draft = self._reading(key, follow=key != HISTORY)
+        if draft is not None and key in draft.lent and (loan := self._loan_of(key, draft)):
+            return loan.value
         stored = self._current(key, draft)
         return default if stored is _MISSING else stored
 
@@ -100,16 +100,21 @@ class StateManager:
             elif key in reducers:
                 self._settle(key, draft)
                 delta = state_value(value, f"State key {key!r}")
-                checked.append((key, self._fold(key, self._current(key, draft), delta), delta))
+                folded = self._fold(key, self._current(key, draft), delta)
+                checked.append((key, value, folded, delta))
             else:
-                checked.append((key, self._stored(key, value), _MISSING))
-        for key, stored, delta in checked:
+                checked.append((key, value, self._stored(key, value), _MISSING))
+        for key, value, stored, delta in checked:
             replaced = key in draft.appends or (key in draft.writes and key not in draft.deltas)
             if delta is not _MISSING and not replaced:
                 draft.deltas.setdefault(key, []).append(delta)
             draft.writes[key] = stored
             draft.appends.pop(key, None)
-            draft.lent.pop(key, None)
+            if delta is not _MISSING:
+                draft.outdate(key)
+            elif any(loan.value is value for loan in draft.lent.pop(key, ())):
+                # As with a dict, only the copy that was written back is still the key's.
+                draft.lend(key, value, stored)
         if own is None:
             self._publish_from_outside(draft)
 
@@ -117,7 +122,9 @@ class StateManager:
         """Add *item* to the list at *key*, at a cost that does not grow with the list."""
         own = self._draft()
         draft = own or Draft()
-        if key in draft.lent:
+        loans = draft.lent.get(key, ())
+        # Other edits can be merged later, but what was added to a copy must come first.
+        if any(type(each.value) is list and len(each.value) != len(each.base) for each in loans):
             self._settle(key, draft)
         current = draft.writes.get(key, self.committed.values.get(key))
         if type(key) is not str or (current is not None and type(current) is not list):
@@ -132,6 +139,8 @@ class StateManager:
         if self.schema is not None:
             self.schema.check_round_trip(key, [stored])
         draft.appends.setdefault(key, []).append(stored)
+        if loans:
+            draft.outdate(key)
         if own is None:
             self._publish_from_outside(draft)
 
@@ -182,14 +191,20 @@ class StateManager:
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
 
-    def publish(self, draft: Draft) -> bool:
+    def publish(self, draft: Draft, is_last: bool = True) -> bool:
         """Apply a node's writes, all or none, and say whether there were any."""
         if not (draft.writes or draft.lent or draft.appends):
             return False
-        if draft.lent:
-            for key in [key for key in draft.lent if type(key) is str]:
-                self._settle(key, draft)
+        for key in draft.lent:
+            self._settle(key, draft, exactly=is_last)
         committed = self.committed
+        for key in draft.writes if draft.seen else ():
+            if key not in draft.deltas and self._is_overtaken(key, draft):
+                raise _conflict(key, raced=True)
+        if not is_last:
+            for key in draft.lent:
+                if self._is_overtaken(key, draft):
+                    draft.outdate(key, raced=True)
         for key, deltas in draft.deltas.items():
             # Another branch may have updated the key since this node read it.
             stored = committed.read(key, _MISSING)
@@ -209,6 +224,14 @@ class StateManager:
             for key in changed if runner.look_back is not None else ():
                 runner.look_back.changed(key, getattr(CURRENT.get(), "node", None))  # type: ignore[union-attr]
         return bool(changed)
+
+    def publish_so_far(self, draft: Draft) -> None:
+        """Apply the writes of a node that goes on, and keep following what it has read."""
+        self.publish(draft, is_last=False)
+        for key in (*draft.writes, *draft.appends):
+            if key in draft.seen or key in draft.lent:
+                draft.seen[key] = Seen.of(self.committed.read(key, _MISSING))
+        draft.writes, draft.appends, draft.deltas = {}, {}, {}
 
     def publish_early(self, draft: Draft) -> Draft:
         """Publish between ticks. Give the action fields back, which the next tick would reset."""
@@ -231,14 +254,37 @@ class StateManager:
             for key in self.schema.actions:
                 self.committed.set(key, self.schema.default(key))
 
-    def _reading(self, key: str) -> Draft | None:
-        """The running node's draft, if it has one. A read during a tick is noted."""
+    def _reading(self, key: str, follow: bool) -> Draft | None:
+        """The running node's draft, if it has one. A read during a tick or a task is noted."""
         frame, runner = CURRENT.get(), self.runner
         if frame is None or runner is None or frame.runner is not runner:
             return None
-        if runner.look_back is not None and type(frame) is Frame:
+        if type(frame) is TaskFrame:
+            if follow:
+                frame.draft = frame.draft or Draft()
+                self._look_at(key, frame.draft)
+        elif runner.look_back is not None and type(frame) is Frame:
             runner.look_back.readers.setdefault(key, frame.node)
         return frame.draft
+
+    def _look_at(self, key: str, draft: Draft) -> None:
+        """The node sees the committed value, unless a write of its own hides that."""
+        if key not in draft.writes and (key not in draft.seen or self._is_overtaken(key, draft)):
+            draft.outdate(key, raced=True)
+            draft.seen[key] = Seen.of(self.committed.read(key, _MISSING))
+
+    def _is_overtaken(self, key: str, draft: Draft) -> bool:
+        return key in draft.seen and not draft.seen[key].is_still(
+            self.committed.read(key, _MISSING)
+        )
+
+    def _loan_of(self, key: str, draft: Draft) -> Loan | None:
+        """The copy of *key* that the node has, if it is still what the key holds."""
+        self._look_at(key, draft)
+        if (newest := draft.lent[key][-1]).is_current:
+            return newest
+        self._settle(key, draft)
+        return None
 
     def _draft(self) -> Draft | None:
         frame = CURRENT.get()
@@ -258,26 +304,43 @@ class StateManager:
                 self.runner.agent.signal()
 
     def _current(self, key: str, draft: Draft | None) -> Any:
-        if draft is None:
-            if key == HISTORY:
-                return self.committed.read(key, _MISSING)
-            return self.committed.values.get(key, _MISSING)
-        stored = draft.writes[key] if key in draft.writes else self.committed.read(key, _MISSING)
-        if key in draft.appends:
+        if draft is not None and key in draft.writes:
+            stored = draft.writes[key]
+        elif key == HISTORY:
+            stored = self._history()
+        else:
+            stored = self.committed.values.get(key, _MISSING)
+        if draft is not None and key in draft.appends:
             return [*(stored if type(stored) is list else ()), *draft.appends[key]]
         return stored
 
-    def _settle(self, key: str, draft: Draft) -> None:
-        """Take a lent copy back, and keep it as a write if it was edited."""
-        if key not in draft.lent:
-            return
-        value, original = draft.lent[key]
-        compared = value if self.schema is None else state_value(value, f"State key {key!r}")
-        if _differs(compared, original):
-            draft.writes[key] = self._stored(key, value)
+    def _history(self) -> Any:
+        """A node that has started again sees its mail arrive when it first did."""
+        history = self.committed.read(HISTORY, _MISSING)
+        if self.runner is None or history is _MISSING or not (unseen := self.runner.unseen_mail()):
+            return history
+        return [each for each in history if getattr(each, "seq", 0) not in unseen]
+
+    def _settle(self, key: str, draft: Draft, exactly: bool = True) -> None:
+        """Turn the edits of the key's copies into a write."""
+        self._look_at(key, draft)
+        for loan in draft.lent.get(key, ()):
+            what = f"State key {key!r}"
+            compared = loan.value if self.schema is None else state_value(loan.value, what)
+            if not differs(compared, loan.base, exactly):
+                continue
+            stored = edited = self._stored(key, loan.value)
+            if not (was_current := loan.is_current):
+                try:
+                    stored = self._stored(key, merged(loan.base, edited, self._current(key, draft)))
+                except ValueError:
+                    raise _conflict(key, loan.raced) from None
+            draft.writes[key] = stored
             draft.appends.pop(key, None)
             draft.deltas.pop(key, None)
-        del draft.lent[key]
+            draft.outdate(key)
+            loan.is_current = was_current
+            loan.rebase(edited)
 
     def _stored(self, key: str, value: Any) -> Any:
         if type(key) is not str:
@@ -299,16 +362,10 @@ class StateManager:
         return self._stored(key, reducer(self.schema.typed(key, stored), copy_value(delta)))
 
 
-def _differs(edited: Any, original: Any) -> bool:
-    try:
-        if edited != original:
-            return True
-    except (ValueError, TypeError, RecursionError):
-        # An array or a cycle was put in, and checking it for storage will name the key.
-        return True
-    try:
-        # `==` sees neither a new order of keys nor 1 turning into True. Version 2 writes equal
-        # data alike, whichever objects it shares.
-        return marshal.dumps(edited, 2) != marshal.dumps(original, 2)
-    except ValueError:
-        return False
+def _conflict(key: str, raced: bool) -> StateConflictError:
+    who = "another branch or the calling program" if raced else "the node itself"
+    return StateConflictError(
+        f"State key {key!r} was changed by {who} after this node had read it, so one of the two "
+        "writes would be lost. Read it again just before writing, or use append or a reducer.",
+        raced,
+    )

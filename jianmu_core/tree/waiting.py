@@ -11,6 +11,7 @@ from py_trees.decorators import Decorator
 
 from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.tree.agent import Match
+from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.nodes import FAILURE, INVALID, RUNNING, SUCCESS, Node, Status
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ class WaitMessage(Node):
             else:
                 hand.append(message)
             runner.progressed = True
+            if (frame := CURRENT.get()) is not None:
+                frame.serve(message.request_id)
             if len(hand) == self.count:
                 return SUCCESS
             self.passed_over = message.seq

@@ -121,7 +121,7 @@ async def test_a_cycle_of_asks_raises_at_once_and_names_the_agents(open_team):
     assert "'c' -> 'a' -> 'b' -> 'c'" in (await team.ask("x", to_agent_id="a")).content
 
 
-async def test_gathered_asks_work_and_calls_from_other_tasks_are_refused(open_team):
+async def test_asks_can_be_gathered_and_made_from_other_tasks(open_team):
     @role
     async def boss(profile, state, ctx):
         workers = [ctx.spawn("echo") for _ in range(3)]
@@ -129,15 +129,13 @@ async def test_gathered_asks_work_and_calls_from_other_tasks_are_refused(open_te
             *(ctx.ask(w[:0] + str(n), to_agent_id=w) for n, w in enumerate(workers))
         )
 
-        async def stray():
-            await ctx.ask("x", to_agent_id=workers[0])
+        async def helper():
+            return await ctx.ask("x", to_agent_id=workers[0])
 
-        (refusal,) = await asyncio.gather(stray(), return_exceptions=True)
-        return {"output": [[reply.content for reply in replies], str(refusal)]}
+        replies += await asyncio.gather(helper())
+        return {"output": [reply.content for reply in replies]}
 
-    contents, refusal = (await (await open_team(boss, echo)).run("boss")).output
-    assert contents == ["0", "1", "2"]
-    assert "ctx.map" in refusal
+    assert (await (await open_team(boss, echo)).run("boss")).output == ["0", "1", "2", "x"]
 
 
 async def test_map_keeps_order_bounds_concurrency_and_gives_errors_as_values(open_team):

@@ -154,6 +154,10 @@ async def test_an_approval_does_not_cover_other_arguments(open_team):
     await client.approve((await client.approvals())[0].id)
     team = await open_team(doing(lambda ctx: ctx.effect(paid.append, 5000, needs_approval=True)))
     await team.wait_idle()
+    (wait,) = (await team.runtime.explain()).waits
+    assert (paid, wait.kind) == ([], "diverged")
+    team.runtime.resume(wait.agent_id, diverged="recorded")
+    await team.wait_idle()
     assert (paid, [each.arguments for each in await team.runtime.approvals()]) == ([], [[5000]])
 
 
@@ -209,6 +213,19 @@ async def test_children_spend_from_every_ancestor_and_overshoot_by_at_most_one_c
     team.runtime.set_budget("p", BudgetSpec(max_tokens=120))
     await team.wait_idle()
     assert model.calls == 12
+
+
+async def test_a_token_limit_runs_out_although_the_client_reports_no_usage(open_team):
+    class Silent:
+        async def complete(self, request):
+            return ModelResponse("four" * 10)
+
+    async def for_ever(ctx):
+        while True:
+            await ctx.call_model(ModelRequest([]), Silent())
+
+    with pytest.raises(BudgetExceededError, match="max_tokens=100"):
+        await (await open_team(doing(for_ever))).run("job", constraints=BudgetSpec(max_tokens=100))
 
 
 async def test_a_cost_limit_is_never_silently_unenforced(open_team):
@@ -293,7 +310,7 @@ async def test_deps_that_are_passed_to_an_effect_stay_out_of_the_store(open_team
     team = await open_team(job, deps={"key": "sk-very-secret", "retries": 5})
     team.spawn("job")
     await team.wait_idle()
-    assert (await team.runtime.approvals())[0].arguments == ["<dict>", "<str>", 5]
+    assert (await team.runtime.approvals())[0].arguments == ["<deps>", "<deps.key>", 5]
     assert not any(b"secret" in raw for _, raw in store.reader("default").scan(""))
 
 

@@ -46,11 +46,12 @@ async def test_every_event_is_emitted_and_documented(open_team):
     runtime, events = team.runtime, []
     runtime.subscribe_events(events.append)
     agent = team.spawn("sink", groups=["g"], topics=["t"])
-    team.spawn("busy")
+    waiting = team.spawn("busy")
     team.spawn("broken")
     for target in (agent, agent, team.spawn("picky")):
         runtime.enqueue_internal_message(target, "x")
     await team.wait_idle()
+    runtime.kill(waiting)
     runtime.leave_group(agent, "g")
     runtime.unsubscribe_topic(agent, "t")
     for action in (runtime.pause, runtime.resume, runtime.preempt_agent, runtime.kill):

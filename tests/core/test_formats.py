@@ -8,6 +8,8 @@ import pytest
 
 from jianmu_core import AgentTeam, FormatError, connect
 from jianmu_core.runtime import layout
+from jianmu_core.stores import Batch
+from tests.core.formats import mid_node
 from tests.core.formats.team import FOLDER, ROLES, leave_half_done, performed
 from tests.support.trees import dead, value
 
@@ -37,6 +39,56 @@ async def test_a_stored_snapshot_continues(file, open_team):
     team = await open_team(*ROLES)
     await team.restore_snapshot(json.loads(file.read_text()))
     await carry_on(team)
+
+
+async def carry_on_from_mid_node(team):
+    team.runtime.resume("paused")
+    await team.wait_idle()
+    waiting = {each.agent_id: each for each in await team.runtime.approvals()}
+    assert waiting["refunding"].arguments == ["refund", {"euros": 10}]
+    assert waiting["gathering"].reason == "outcome_unknown"
+    await team.runtime.resolve(waiting.pop("gathering").id, "resolved")
+    for approval in waiting.values():
+        await team.runtime.approve(approval.id)
+    await team.wait_idle()
+    assert {name: value(team, name, "output") for name in (*waiting, "gathering", "retrying")} == {
+        "varied": ["stamped", "gate"],
+        "gathering": [[1, 2], ["quick", "safe", "resolved"], "late"],
+        "batching": ["a", "b", "c"],
+        "retrying": "flaky",
+        "refunding": "refund",
+        "clerk": ["look", "pay 5"],
+    }
+    assert sorted(mid_node.performed) == ["batch", "flaky", "gate", "pay 5", "refund", "safe"]
+    sent = [(await team.receive(30)).content for _ in range(3)]
+    assert sorted(each for each in sent if type(each) is str) == ["alarm", "all well"]
+    assert (await team.runtime.explain()).waits == []
+
+
+@pytest.mark.parametrize("restarts", [0, 2])
+@pytest.mark.parametrize("file", sorted(mid_node.FOLDER.glob("*.json")), ids=lambda file: file.name)
+async def test_nodes_that_were_stored_half_way_carry_on(
+    file, restarts, open_team, store, monkeypatch
+):
+    monkeypatch.setitem(mid_node.world, "mended", True)
+    monkeypatch.setitem(mid_node.world, "varies", "format-1" in file.name)
+    stored = json.loads(file.read_text())
+    if file.name.startswith("records"):
+        owned = store.own("default")
+        if committing := owned.commit(
+            Batch([], {key: raw.encode() for key, raw in stored.items()})
+        ):
+            await committing
+        owned.release()
+    mid_node.performed.clear()
+    team = await open_team(*mid_node.ROLES, **mid_node.OPTIONS)
+    if file.name.startswith("snapshot"):
+        await team.restore_snapshot(stored)
+    for _ in range(restarts):
+        await team.wait_idle()
+        await team.close()
+        team = await open_team(*mid_node.ROLES, **mid_node.OPTIONS)
+    await carry_on_from_mid_node(team)
 
 
 def test_the_current_format_has_its_files():

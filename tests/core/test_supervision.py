@@ -7,6 +7,7 @@ from py_trees.decorators import Repeat, Timeout
 
 from jianmu_core import (
     AgentTeam,
+    ReplayError,
     RunFailedError,
     SendMessage,
     SetupError,
@@ -162,7 +163,7 @@ async def test_a_node_that_replays_differently_gets_an_error_that_names_it(open_
         raise ConnectionError
 
     with pytest.raises(
-        RunFailedError, match=r"'fickle' started again.*'topic b' where it was send 'topic a'"
+        ReplayError, match=r"'fickle' started again.*call send topic a .* the call send topic b"
     ):
         await (await open_team(TreeRole("r", lambda: Do(fickle, "fickle")))).run("r")
 

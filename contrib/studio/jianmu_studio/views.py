@@ -51,6 +51,7 @@ _STATES = {
     "approval": ("blocked", "needs approval"),
     "budget": ("blocked", "out of budget"),
     "held": ("blocked", "held"),
+    "diverged": ("blocked", "diverged"),
     "cut_off": ("blocked", "cut off"),
     "due": ("waiting", "has work to start"),
     "decided": ("waiting", "decision queued"),

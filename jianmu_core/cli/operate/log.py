@@ -29,6 +29,7 @@ _LINES: dict[str, tuple[str, str | None, str | None]] = {
     "tool_started": ("calls {name}", "magenta", "arguments"),
     "tool_finished": ("got from {name}", DIM, "result"),
     "approval_requested": ("needs a decision on {name} ({id})", "yellow", "arguments"),
+    "call_cancelled": ("ended with {kind} {name} unfinished", "yellow", None),
     "message_dead_letter": ("did not handle a message ({id})", "red", "reason"),
     "agent_created": ("was created as {role}", DIM, "task"),
     "agent_error": ("raised at node {node}", "red", "error"),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, replace
+from enum import Enum
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +20,13 @@ from jianmu_core.contracts.profiles import AgentStatus, BudgetSpec
 from jianmu_core.reading import AgentInfo
 
 DataOption = Annotated[bool, typer.Option("--data", help="Read it as JSON, not as text.")]
+
+
+class Diverged(Enum):
+    """The ways on from a divergence."""
+
+    RECORDED = "recorded"
+    NEW = "new"
 
 
 def content_of(argument: str, is_json: bool) -> Any:
@@ -74,9 +83,17 @@ async def pause(target: Target, agent: AgentArgument) -> None:
 
 
 @on_session
-async def unpause(target: Target, agent: AgentArgument) -> None:
+async def unpause(
+    target: Target,
+    agent: AgentArgument,
+    diverged: Annotated[
+        Diverged | None,
+        typer.Option(help="For one that diverged: take the recorded outcome, or run the new call."),
+    ] = None,
+) -> None:
     """Undo a pause, or let a held agent try again."""
-    await _on_agent(target, agent, "resume", target.client.resume, "Unpaused")
+    resume = functools.partial(target.client.resume, diverged=diverged and diverged.value)
+    await _on_agent(target, agent, "resume", resume, "Unpaused")
 
 
 @on_session

@@ -48,6 +48,8 @@ class _Situation:
                 return self._decisions(self.approvals[wait.target])
             case "budget":
                 return list(self._raises(wait.agent_id)) or [("go on", suggest("unpause", agent))]
+            case "diverged":
+                return [*self._ways_on(agent, wait), restart]
             case "held" if wait.agent_id in self.unfit or "is missing" in wait.text:
                 when = "the role is as it was" + " and its owner has stopped" * self.live
                 fix = (f"go on, once {when}", suggest("resume"))
@@ -69,6 +71,18 @@ class _Situation:
             case "cut_off" | "decided" | "due":
                 return [("go on", suggest("resume"))]
         return []
+
+    def _ways_on(self, agent: str, wait: Wait) -> list[Remedy]:
+        def choose(way: str) -> str:
+            return self.target.suggest("unpause", agent, options=["--diverged", way])
+
+        again = ("try again, once the code is as it was", self.target.suggest("unpause", agent))
+        if "diverged" in wait.text:
+            recorded = ("take the recorded outcome", choose("recorded"))
+            return [again, recorded, ("run the new call", choose("new"))]
+        if "voids that approval" in wait.text:
+            return [again, ("go on with the tool as it is", choose("new"))]
+        return [again]
 
     def _decisions(self, approval: Approval) -> list[Remedy]:
         approve, deny = (self.target.suggest(word, approval.id) for word in ("approve", "deny"))
@@ -159,7 +173,7 @@ def _held_by_todays_code(target: Target) -> tuple[list[Wait], str | None]:
     try:
         project = kit.load_project(target.project)
         options = project.options(store=target.client.store, session_id=target.session)
-        return AgentRuntime(**options).check_stored(), None
+        return AgentRuntime(**options).check_stored(replay=False), None
     except JianmuError as error:
         return [], str(error)
 
@@ -198,7 +212,7 @@ def _show_waits(situation: _Situation, waits: list[Wait], everything: bool) -> N
             left_out[wait.kind.replace("_", " ")] += 1
             continue
         shown += 1
-        show("\n", kit.one_line(situation.roster.renamed(str(wait)), 1000))
+        show("\n", kit.one_line(situation.roster.renamed(str(wait)), 1500))
         if wait.kind == "approval" and (approval := situation.approvals.get(wait.target or "")):
             show((f"  Arguments: {kit.one_line(approval.arguments, 200)}", DIM))
         _show_remedies(situation.remedies(wait))

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 from opentelemetry import trace
@@ -104,7 +105,7 @@ class CallSpans(Middleware):
             with trace.use_span(span, record_exception=False, set_status_on_exception=False):
                 yield span
         except BaseException as error:
-            text = text_of(describe_error(error)) if self._capture else None
+            text = text_of(origin.conceal(describe_error(error))) if self._capture else None
             failure = (type(error).__name__, text)
             raise
         finally:
@@ -132,7 +133,9 @@ class CallInputs(Middleware):
         span.update_name(f"{names.CHAT} {labels[names.MODEL]}")
         span.set_attributes(labels)
         if self._capture and span.is_recording():
-            span.set_attribute(names.INPUT_MESSAGES, content.input_messages(call.request.messages))
+            conceal = call.origin.conceal
+            messages = [replace(m, content=conceal(m.content)) for m in call.request.messages]
+            span.set_attribute(names.INPUT_MESSAGES, content.input_messages(messages))
         response = await proceed(call)
         usage = response.usage or Usage()
         span.set_attribute(names.INPUT_TOKENS, usage.input_tokens)
@@ -147,5 +150,5 @@ class CallInputs(Middleware):
 
     async def on_tool_call(self, call: ToolInvocation, proceed: ToolProceed) -> Any:
         if self._capture and (span := CALL_SPAN.get()).is_recording():
-            span.set_attribute(names.TOOL_ARGUMENTS, text_of(call.arguments))
+            span.set_attribute(names.TOOL_ARGUMENTS, text_of(call.origin.conceal(call.arguments)))
         return await proceed(call)

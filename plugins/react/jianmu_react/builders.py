@@ -83,7 +83,7 @@ class Summarise(TokenBudget):
         request = ModelRequest([Message(_SUMMARY_INSTRUCTIONS, role="system"), Message(text)])
         if self.model is not None:
             client = ctx.runtime.resolve_model(self.model)
-        call = ctx.call_model(request, client, stream=False)
+        call = ctx.call_model(request, client, stream=False, call_key="summary")
         try:
             response = await call
         except HaltError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any, NoReturn
 
 from jianmu_core import (
@@ -43,22 +43,25 @@ async def run_calls(ctx: RunContext, calls: list[ToolCall], tools: ToolSet) -> l
     """
     if len(calls) == 1:
         (call,) = calls
-        lone = ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id)
+        lone = _begin(ctx, call, tools)
         try:
             return [await lone]
         except BudgetExceededError:
             raise
         except Exception as error:
             return [error]
-    pending = [
-        ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id) for call in calls
-    ]
+    pending = [_begin(ctx, call, tools) for call in calls]
     outcomes = await asyncio.gather(*pending, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BudgetExceededError):
             # The record keeps what the others did, and this call runs once there is budget.
             raise outcome
     return outcomes
+
+
+def _begin(ctx: RunContext, call: ToolCall, tools: ToolSet) -> Coroutine[Any, Any, Any]:
+    # The arguments come from the stored transcript, so there is no need to compare them.
+    return ctx.call_tool(_tool_for(call, tools), call.arguments, call_id=call.id, call_key="step")
 
 
 def result_of(call: ToolCall, outcome: Any) -> Message:

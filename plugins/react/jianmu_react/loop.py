@@ -121,14 +121,17 @@ class Turn:
     async def _ask_model(self) -> ModelResponse | None:
         """Give None if the prompt had to be made smaller, and the step must begin again."""
         conversation = self._conversation
-        if conversation.summariser is not None and await self._summarise():
+        # A recorded response needs no prompt, and so no summary that today's prompt would.
+        may_summarise = conversation.summariser is not None and not self._ctx.is_replaying
+        if may_summarise and await self._summarise():
             return None
         prompt = conversation.prompt()
         messages = prompt if conversation.shaper is None else await conversation.shaped(prompt)
         request = ModelRequest(messages, [*self._offered])
         try:
+            # With a key, a response that is paid for stands although the prompt has changed.
             return await self._ctx.call_model(
-                request, self._node.client, stream=self._config.stream
+                request, self._node.client, stream=self._config.stream, call_key="step"
             )
         except ModelError as error:
             if not getattr(error, "context_overflow", False):

@@ -101,7 +101,7 @@ class LLMNode(AsyncNode):
             self.write_port("output", ending.answer, state_key=self.output_key)
         if self.answers and ending.answer is not None:
             self.state_manager.update({"output": ending.answer})
-            self.ctx.offer_answer(ending.answer)
+            self.ctx.offer_answer(ending.answer, call_key="answer")
 
     # A turn.
 

@@ -7,7 +7,7 @@ import pytest
 from py_trees.composites import Selector
 from py_trees.decorators import Timeout
 
-from jianmu_core import AgentTeam, tool
+from jianmu_core import AgentTeam, ReplayError, tool
 from jianmu_react import Dedupe, LLMNode, ReActConfig, TokenBudget
 from jianmu_testing import ScriptedModel, call
 from tests.support import until
@@ -53,7 +53,9 @@ async def test_each_approval_decides_its_own_call_and_siblings_never_rerun(open_
     assert results(model.requests[1].messages) == [denied, "paid 1", "paid 60", "paid by hand"]
 
 
-async def test_removing_a_tool_while_its_call_waits_is_safe(open_team, pay, paid):
+async def test_removing_a_tool_while_its_call_waits_holds_the_agent_until_a_person_decides(
+    open_team, pay, paid
+):
     model = ScriptedModel([call("pay", amount=50), call("add", a=1, b=1)], "done")
     team = await open_team(agent(model, pay, add))
     team.spawn("agent", "go", agent_id="a")
@@ -61,6 +63,9 @@ async def test_removing_a_tool_while_its_call_waits_is_safe(open_team, pay, paid
     await team.close()
 
     team = await open_team(agent(model))
+    with pytest.raises(ReplayError, match="pay has since been removed"):
+        await team.run("agent", "go", agent_id="a")
+    team.runtime.resume("a", diverged="new")
     await team.run("agent", "go", agent_id="a")
     missing, recorded = results(model.requests[1].messages)
     assert "No tool named 'pay'" in missing and recorded == "2"

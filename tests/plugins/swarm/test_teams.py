@@ -170,13 +170,26 @@ async def test_the_same_answer_to_different_questions_is_forwarded_each_time(ope
     ("content", "reason", "received"), [(" ", "message is empty", 0), ("hi", "max_repeats", 4)]
 )
 async def test_blank_or_repeated_messages_stop_with_a_named_reason(content, reason, received):
-    model = Policy(lambda _: call("send_message", topic="news", content=content))
+    model = Policy(lambda _: call("send_message", to="user", content=content))
     async with AgentTeam([member("bore", model, max_iterations=1000)]) as team:
         with pytest.raises(RunFailedError, match=reason):
             await team.run("bore", "go", agent_id="a")
         events = team.runtime.event_bus.get_all()
         assert sum(each.event_type == "message_sent" for each in events) == received
         assert team.runtime.get_host("a").state.get("swarm_success") is False
+
+
+@pytest.mark.parametrize("route", [{"topic": "news"}, {"group_id": "staff"}])
+async def test_a_model_is_told_when_nobody_would_get_its_broadcast(route):
+    def speak(prompt):
+        return (
+            results(prompt)[0] if results(prompt) else call("send_message", content="hi", **route)
+        )
+
+    async with AgentTeam([member("crier", Policy(speak))]) as team:
+        result = await team.run("crier", "go", topics=["news"])
+    assert result.output.startswith("Error: No other agent")
+    assert result.output.endswith("so nothing was sent.")
 
 
 def forking(width):

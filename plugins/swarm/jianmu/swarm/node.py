@@ -113,6 +113,10 @@ class SwarmNode(SkillNode):
         Reports go only upwards, so by themselves they can make no loop.
         """
         runtime, creator_id = self.ctx.runtime, self._profile.parent_id
+        if creator_id is not None and self.ctx.is_replaying:
+            # The report was sent before a restart, whatever has become of the creator since.
+            self._send_report(ending.answer, creator_id)
+            return
         if creator_id is None or not runtime.is_alive(creator_id):
             return
         creator: AgentHost = runtime.get_host(creator_id)
@@ -125,7 +129,10 @@ class SwarmNode(SkillNode):
             return
         # Answering each "Thank you" with "You are welcome" would keep a polite creator going.
         if self._times_in_a_row(report, ending.messages) <= self.config.max_repeats:
-            self.ctx.send(report, to_agent_id=creator_id, metadata={"answer": True})
+            self._send_report(report, creator_id)
+
+    def _send_report(self, report: Any, creator_id: str) -> None:
+        self.ctx.send(report, to_agent_id=creator_id, metadata={"answer": True}, call_key="report")
 
     def _times_in_a_row(self, report: Any, turn: list[Message]) -> int:
         """How often this same mail has now had this same answer, within one outside request."""

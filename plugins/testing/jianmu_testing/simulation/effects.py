@@ -7,11 +7,12 @@ simulation is that person: it saw the call, and so gives its real result or lets
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from jianmu_core import (
     RunContext,
     Tool,
     ToolContext,
+    UnknownNameError,
     json_value,
 )
 
@@ -40,6 +42,8 @@ class OpenCall:
     agent_id: str
     name: str
     arguments: dict[Any, Any]
+    in_thread: bool
+    """Cancelling it does not stop it."""
     task: asyncio.Future[Any] | None = None
 
     def likeness(self, approval: Approval) -> int:
@@ -72,24 +76,20 @@ class Witness:
         async def listed() -> Any:
             self._unawaited.discard(outcome)
             self.calls.append(call)
+            # A cancellation reaches the node before it is committed, so such a call stays.
             try:
-                return await outcome
-            finally:
-                if not self.crashed:
-                    self.calls.remove(call)
+                result = await outcome
+            except Exception:
+                self._strike(call)
+                raise
+            self._strike(call)
+            return result
 
         return listed()
 
-    def after_a_while(self, outcome: Pending[Any]) -> Pending[Any]:
-        """Await *outcome* after a seeded delay."""
-        self._unawaited.add(outcome)
-
-        async def delayed() -> Any:
-            await asyncio.sleep(self.delay())
-            self._unawaited.discard(outcome)
-            return await outcome
-
-        return delayed()
+    def _strike(self, call: OpenCall) -> None:
+        if not self.crashed:
+            self.calls.remove(call)
 
     def close(self) -> None:
         """Drop the calls that were cancelled before they began, of which Python would warn."""
@@ -110,7 +110,7 @@ class Witness:
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not self.crashed:
+            if not (self.crashed or call.in_thread):
                 task.cancel()
                 await asyncio.wait([task])
             raise
@@ -122,13 +122,15 @@ class Witness:
             calls = [c for c in self.calls if (c.session_id, c.agent_id, c.name) == place]
             if approval.reason != "outcome_unknown" or approval.agent_id != agent_id or not calls:
                 continue
-            call = max(calls, key=lambda each: each.likeness(approval))
+            call = max(reversed(calls), key=lambda c: (c.likeness(approval), c.task is not None))
             self.calls.remove(call)
             task = call.task
-            if task is None or task.cancelled() or task.exception() is not None:
-                await runtime.approve(approval.id)
-            else:
-                await runtime.resolve(approval.id, task.result())
+            # Its node may have cancelled it since.
+            with contextlib.suppress(UnknownNameError):
+                if task is None or task.cancelled() or task.exception() is not None:
+                    await runtime.approve(approval.id)
+                else:
+                    await runtime.resolve(approval.id, task.result())
 
 
 class WitnessedContext(RunContext):
@@ -140,8 +142,9 @@ class WitnessedContext(RunContext):
                 setattr(self, name, getattr(original, name))
         self._witness = witness
 
-    def _open_call(self, name: str, arguments: dict[Any, Any]) -> OpenCall:
-        return OpenCall(self.runtime.session_id, self.agent_id, name, arguments)
+    def _open_call(self, name: str, arguments: dict[Any, Any], function: Any) -> OpenCall:
+        in_thread = inspect.isroutine(function) and not inspect.iscoroutinefunction(function)
+        return OpenCall(self.runtime.session_id, self.agent_id, name, arguments, in_thread)
 
     async def _leave(
         self,
@@ -158,27 +161,25 @@ class WitnessedContext(RunContext):
         await asyncio.sleep(min(witness.delay(), longest))
         return result
 
-    def effect(self, function: Callable[..., Any], *args: Any, **options: Any) -> Pending[Any]:
+    def effect(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Pending[Any]:
         if not callable(function):
             return super().effect(function, *args, **options)
-        named: Any = getattr(function, "func", function)
+        named: Any = function
+        while isinstance(named, functools.partial):
+            named = named.func
         name = getattr(named, "__name__", type(named).__name__)
-        call = self._open_call(name, dict(enumerate(args)))
-
-        async def witnessed(*given: Any, **key: Any) -> Any:
-            start = functools.partial(_call, function, *given, **key)
-            retry_safe = options.get("retry_safe", False)
-            return await self._leave(call, start, retry_safe, options.get("timeout"))
-
-        # The kernel records the function's name, and looks for `idempotency_key` in its signature.
-        functools.update_wrapper(witnessed, function, assigned=(), updated=())
-        witnessed.__name__ = name
+        call = self._open_call(name, dict(enumerate(args)), named)
+        settings = {
+            "retry_safe": options.get("retry_safe", False),
+            "timeout": options.get("timeout"),
+        }
+        witnessed = _Witnessed(function, functools.partial(self._leave, call, **settings))
         return self._witness.until_returned(call, super().effect(witnessed, *args, **options))
 
     def call_tool(self, tool: Tool, arguments: dict[str, Any], **options: Any) -> Pending[Any]:
         if tool.inline or not isinstance(arguments, dict):
             return super().call_tool(tool, arguments, **options)
-        call = self._open_call(tool.name, arguments)
+        call = self._open_call(tool.name, arguments, tool.function)
 
         async def run(parsed: dict[str, Any], context: ToolContext) -> Any:
             start = functools.partial(tool.run, parsed, context)
@@ -192,7 +193,42 @@ class WitnessedContext(RunContext):
     def call_model(
         self, request: ModelRequest, client: ModelClient | None = None, **options: Any
     ) -> Pending[ModelResponse]:
-        return self._witness.after_a_while(super().call_model(request, client, **options))
+        chosen = client or self.model_client
+        slowed: Any = chosen and _SlowModel(chosen, self._witness.delay)
+        return super().call_model(request, slowed, **options)
+
+
+class _Witnessed:
+    """An effect's function. The kernel finds its name, signature and values in `__wrapped__`."""
+
+    def __init__(self, function: Callable[..., Any], leave: Callable[..., Pending[Any]]) -> None:
+        self.__wrapped__ = function
+        self._leave = leave
+
+    async def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return await self._leave(functools.partial(_call, self.__wrapped__, *args, **keywords))
+
+
+class _SlowModel:
+    """A model client that takes a seeded time to begin."""
+
+    def __init__(self, client: Any, delay: Callable[[], float]) -> None:
+        self._client, self._delay = client, delay
+        self.model = getattr(client, "model", None) or type(client).__name__
+        self.stream = self._stream if getattr(client, "stream", None) else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def complete(self, request: ModelRequest) -> Any:
+        await asyncio.sleep(self._delay())
+        return await self._client.complete(request)
+
+    async def _stream(self, request: ModelRequest) -> AsyncIterator[Any]:
+        await asyncio.sleep(self._delay())
+        async with contextlib.aclosing(self._client.stream(request)) as items:
+            async for item in items:
+                yield item
 
 
 async def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

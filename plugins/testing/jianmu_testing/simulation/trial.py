@@ -97,7 +97,11 @@ class Trial:
         return self
 
     def watch_asserts(self, event: AgentEvent) -> None:
-        """A retry, a dead letter or a model would otherwise hide an `assert` that failed."""
+        """A retry, a dead letter or a model would otherwise hide a failed `assert` or replay."""
+        is_divergence = event.event_type == "agent_error" and event.payload["type"] == "ReplayError"
+        if is_divergence and self._agents_assert is None:
+            text = f"Agent {event.agent_id!r} is held: {event.payload['error']}"
+            self._agents_assert = AssertionError(text)
         if event.event_type in ("agent_error", "tool_finished") and self._agents_assert is None:
             kind, _, text = (event.payload["error"] or "").partition(": ")
             if kind == "AssertionError":

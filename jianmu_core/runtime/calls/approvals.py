@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import unknown_name
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.tools import Approval
 from jianmu_core.contracts.values import json_value, state_value
-from jianmu_core.tree.calls import APPROVED, DONE, FAILED, WAITING, Call, CallRecord
+from jianmu_core.tree.replay.call import WAITING, Call
 
 if TYPE_CHECKING:
     from jianmu_core.runtime.host import Host
@@ -24,21 +25,17 @@ class Approvals:
         self._session = session
         self._table = session.tables.approvals
 
-    def request(
-        self,
-        host: Host,
-        record: CallRecord,
-        call: Call,
-        reason: Literal["needs_approval", "outcome_unknown"],
-    ) -> None:
-        """Queue a call."""
+    def request(self, host: Host, call: Call, defaults: dict[str, Any] | None = None) -> None:
+        """Queue a call. *defaults* are a tool's values for the arguments that it was not given."""
+        shown = call.arguments
+        if defaults:
+            shown = shown | {name: value for name, value in defaults.items() if name not in shown}
+        reason: Any = "outcome_unknown" if call.began else "needs_approval"
         approval = Approval(
-            self._session.short_id(), host.id, call.target, call.arguments, reason, time.time()
+            self._session.short_id(), host.id, call.target, shown, reason, time.time()
         )
         self._table.put(approval.id, approval)
-        call.state, call.approval_id = WAITING, approval.id
-        record.save(call)
-        host.touch()
+        call.await_decision(approval.id)
         self._session.journal.emit("approval_requested", host, (asdict, approval))
 
     def withdraw(self, call: Call) -> None:
@@ -47,7 +44,7 @@ class Approvals:
 
     def approve(self, approval_id: str) -> None:
         """Let the call run, or run again."""
-        self._decide(approval_id, APPROVED, None)
+        self._decide(approval_id, Call.approve)
 
     def deny(self, approval_id: str, reason: str) -> None:
         """Make the call raise `ApprovalDeniedError`."""
@@ -57,14 +54,13 @@ class Approvals:
             "was cut off, may have run, and was denied a second try" if unknown else "was denied"
         )
         text = f"The call of {approval.name} {verdict}" + (f": {reason}" if reason else ".")
-        self._decide(approval_id, FAILED, Failure("ApprovalDeniedError", text))
+        self._decide(approval_id, lambda call: call.fail(Failure("ApprovalDeniedError", text)))
 
     def resolve(self, approval_id: str, result: Any) -> None:
         """Make the call return *result*, without running."""
         is_tool = isinstance(self._find(approval_id).arguments, dict)
-        self._decide(
-            approval_id, DONE, (json_value if is_tool else state_value)(result, "The result")
-        )
+        stored = (json_value if is_tool else state_value)(result, "The result")
+        self._decide(approval_id, lambda call: call.succeed(stored))
 
     def _find(self, approval_id: str) -> Approval:
         if approval_id not in self._table.rows:
@@ -72,14 +68,12 @@ class Approvals:
             raise unknown_name("waiting approval", approval_id, self._table.rows, hint)
         return self._table.rows[approval_id]
 
-    def _decide(self, approval_id: str, state: str, value: Any) -> None:
+    def _decide(self, approval_id: str, decide: Callable[[Call], None]) -> None:
         session = self._session
         host = session.directory.get(self._find(approval_id).agent_id)
         self._table.pop(approval_id)
         for record in host.runner.records.values():
             for call in list(record.open.values()):
                 if call.state == WAITING and call.approval_id == approval_id:
-                    call.state, call.value, call.retry_safe = state, value, False
-                    record.save(call)
-                    host.touch()
+                    decide(call)
                     session.journal.after_commit(session.scheduler.wake_all, call.wait_list())

@@ -1,0 +1,80 @@
+"""Finding the moments at which a node has gone as far as it can.
+
+A node's tasks and callbacks all carry its frame in their context, so the event loop's own queues
+show whether any of them is due. asyncio has no public way to read those. On a loop that keeps them
+elsewhere, such as uvloop, a fixed number of passes stands in.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextvars import Context, ContextVar
+from typing import Any, Protocol
+
+CURRENT: ContextVar[Any] = ContextVar("jianmu_frame", default=None)
+"""The frame in which code is running."""
+
+_MOST_PASSES = 32
+"""After this many passes of the loop, a node counts as still, even if it has a task that spins."""
+
+
+class Paced(Protocol):
+    """What the pacer serves."""
+
+    frame: Any
+
+    def advance(self) -> None:
+        """The node is still."""
+
+
+class Pacer:
+    """Looks at the loop once in each pass, for all the nodes of a session that wait for that."""
+
+    def __init__(self) -> None:
+        self._passes: dict[Paced, int] = {}
+
+    def when_still(self, paced: Paced) -> None:
+        """Call `paced.advance()` once nothing of its node is due."""
+        if not self._passes:
+            self._look_soon()
+        self._passes.setdefault(paced, 0)
+
+    def forget(self, paced: Paced) -> None:
+        """Undo `when_still`."""
+        self._passes.pop(paced, None)
+
+    def _look_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self._look, context=Context())
+
+    def _look(self) -> None:
+        due = getattr(asyncio.get_running_loop(), "_ready", None)
+        # A copy, since other threads add to it.
+        moving = None if due is None else {_frame_of(handle) for handle in due.copy()}
+        waiting, self._passes = self._passes, {}
+        still = []
+        for paced, passes in waiting.items():
+            if passes < _MOST_PASSES and (moving is None or paced.frame in moving):
+                self._passes[paced] = passes + 1
+            else:
+                still.append(paced)
+        if self._passes:
+            self._look_soon()
+        for paced in still:
+            paced.advance()
+
+
+def _frame_of(handle: Any) -> Any:
+    return None if handle.cancelled() else handle._context.get(CURRENT)
+
+
+def own_timers() -> dict[Any, float] | None:
+    """For each frame with asyncio timers, the seconds until its last fires. None if unknown."""
+    loop = asyncio.get_running_loop()
+    scheduled = getattr(loop, "_scheduled", None)
+    if scheduled is None:
+        return None
+    now, latest = loop.time(), dict[Any, float]()
+    for timer in scheduled:
+        if (frame := _frame_of(timer)) is not None:
+            latest[frame] = max(latest.get(frame, 0.0), timer.when() - now)
+    return latest

@@ -1,0 +1,213 @@
+"""An approval shows a call whole and holds only for that, and `deps` stay out of what is kept."""
+
+import dataclasses
+import functools
+import typing
+
+import pydantic
+import pytest
+
+from jianmu.swarm import SwarmRole
+from jianmu_core import ReplayError, connect, role, tool
+from jianmu_testing import ScriptedModel, call
+from tests.support import until
+
+paid = []
+KEY = "sk-live-SECRET-123456"
+
+
+@pytest.fixture(autouse=True)
+def nothing_paid():
+    paid.clear()
+
+
+@dataclasses.dataclass
+class Refund:
+    euros: int
+
+    def pay(self):
+        paid.append(self.euros)
+
+
+def refund(order=None, euros=None):
+    paid.append(order or euros)
+
+
+def captured_dict(euros):
+    order = {"euros": euros}
+    return lambda: refund(order)
+
+
+FORMS = {
+    "dataclass": (lambda n: (refund, Refund(n)), [{"euros": 10}, {"euros": None}]),
+    "partial": (lambda n: (functools.partial(refund, euros=n),), [{"euros": 10, "order": None}]),
+    "closure": (lambda n: (lambda: refund(n),), [{"n": 10}]),
+    "captured dict": (lambda n: (captured_dict(n),), [{"order": {"euros": 10}}]),
+    "bound": (lambda n: (Refund(n).pay,), [{"self": {"euros": 10}}]),
+}
+
+
+@pytest.mark.parametrize("call_key", [None, "the refund"])
+@pytest.mark.parametrize("form", FORMS)
+async def test_an_approval_shows_every_argument_and_holds_for_no_others(
+    open_team, store, form, call_key
+):
+    make, shown = FORMS[form]
+
+    @role
+    async def clerk(profile, state, ctx):
+        await ctx.effect(*make(state.get("euros")), needs_approval=True, call_key=call_key)
+
+    team = await open_team(clerk)
+    team.spawn("clerk", agent_id="c", state={"euros": 10})
+    (approval,) = await until(team.runtime.approvals)
+    assert approval.arguments == shown
+    team.runtime.get_host("c").state.update({"euros": 9000})
+    await team.close()
+    await connect(store).approve(approval.id)
+    team = await open_team(clerk)
+    await team.wait_idle()
+    assert paid == []
+    assert "9000" in f"{await team.runtime.explain()} {await team.runtime.approvals()}"
+
+
+async def test_an_argument_that_is_edited_during_the_wait_is_asked_about_again(open_team):
+    order = Refund(10)
+
+    @role
+    async def clerk(profile, state, ctx):
+        await ctx.effect(refund, order, 0, needs_approval=True)
+
+    team = await open_team(clerk)
+    team.spawn("clerk")
+    (approval,) = await until(team.runtime.approvals)
+    order.euros = 9000
+    await team.runtime.approve(approval.id)
+    (again,) = await until(team.runtime.approvals)
+    assert (again.arguments, paid) == ([{"euros": 9000}, 0], [])
+
+
+def in_euros(amount: int, currency: str = "EUR"):
+    """Pay."""
+    paid.append(currency)
+
+
+def reworded(amount: int, currency: str = "EUR"):
+    """Pay back.
+
+    Args:
+        amount: How much.
+    """
+    paid.append(currency)
+
+
+def in_dollars(amount: int, currency: str = "USD"):
+    """Pay."""
+    paid.append(currency)
+
+
+@pytest.mark.parametrize(
+    ("deployed", "is_held"), [(None, True), (in_dollars, True), (reworded, False)]
+)
+async def test_a_deploy_that_changes_an_approved_tool_is_reported_and_holds_the_agent(
+    open_team, store, deployed, is_held
+):
+    def clerk(function):
+        tools = [tool(function, name="pay", needs_approval=True)] if function else []
+        model = ScriptedModel(call("pay", amount=5), "done", by_turn=True)
+        return SwarmRole("clerk", model_client=model, tools=tools)
+
+    team = await open_team(clerk(in_euros))
+    team.spawn("clerk", "go", agent_id="c")
+    (approval,) = await until(team.runtime.approvals)
+    assert approval.arguments == {"amount": 5, "currency": "EUR"}
+    await team.close()
+    await connect(store).approve(approval.id)
+    before = store.reader("default").scan("")
+    waits = type(team)([clerk(deployed)], store=store).runtime.check_stored()
+    assert [wait.kind for wait in waits] == ["diverged"] * is_held
+    assert (paid, store.reader("default").scan("")) == ([], before)
+    team = await open_team(clerk(deployed))
+    if is_held:
+        with pytest.raises(ReplayError, match="removed or given other parameters"):
+            await team.wait("c")
+    await team.wait_idle()
+    assert paid == ([] if is_held else ["EUR"])
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    key: str
+
+
+class Named(typing.NamedTuple):
+    key: str
+
+
+class Settings(pydantic.BaseModel):
+    token: pydantic.SecretStr
+    database: pydantic.AnyUrl
+
+
+class Client:
+    def __init__(self, key):
+        self._headers = {"Authorization": key}
+
+
+def settings(key):
+    return Settings(token=key, database=f"postgresql://app:{key[::-1]}@localhost/db")
+
+
+DEPS = {
+    "slots": (Slots, lambda deps: deps.key),
+    "named tuple": (Named, lambda deps: {"x-api-key": deps.key}),
+    "deep": (lambda key: {"a": {"b": Slots(key)}}, lambda deps: [f"Bearer {deps['a']['b'].key}!"]),
+    "secret text": (settings, lambda deps: deps.token.get_secret_value()),
+    "url": (settings, lambda deps: str(deps.database)),
+    "client": (Client, lambda deps: deps._headers["Authorization"].encode()),
+    "whole": (Slots, lambda deps: deps),
+    "among much else": (
+        lambda key: {"rows": [f"row number {n}" for n in range(5000)], "z": {"z": {"z": key}}},
+        lambda deps: deps["z"]["z"]["z"],
+    ),
+}
+
+
+@pytest.mark.parametrize("form", DEPS)
+async def test_no_secret_from_deps_is_kept_and_keys_can_rotate(open_team, store, form):
+    make, pick = DEPS[form]
+
+    def fail(credential):
+        paid.append(1)
+        raise PermissionError(f"{credential!r} was refused")
+
+    @role
+    async def caller(profile, state, ctx):
+        secret = pick(ctx.deps)
+        with pytest.raises(PermissionError):
+            await ctx.effect(fail, secret)
+        if type(secret) is str:
+            await ctx.call_tool(tool(name="use")(lambda key: None), {"key": secret})
+        await ctx.effect(lambda *, header: len([secret]), header=secret, needs_approval=True)
+
+    kept = []
+    for key in (KEY, KEY.replace("123", "987")):
+        team = await open_team(caller, deps=make(key))
+        team.spawn("caller", agent_id="c")
+        await team.wait_idle()
+        kept += [*store.reader("default").scan(""), *team.runtime.event_bus.get_all()]
+        (approval,) = await team.runtime.approvals()
+        await team.close()
+    await connect(store).approve(approval.id)
+    await (await open_team(caller, deps=make(key))).wait("c")
+    assert paid == [1]
+    assert "SECRET" not in repr(kept) and "TERCES" not in repr(kept)
+
+
+async def test_a_reordered_list_in_deps_is_not_taken_for_a_rotated_key(across_a_restart):
+    async def work(state, ctx):
+        await ctx.effect(paid.append, ctx.deps[0])
+
+    customers = ["ann@example.org", "bob@example.org"]
+    with pytest.raises(ReplayError):
+        await across_a_restart(work, before={"deps": customers}, after={"deps": customers[::-1]})
