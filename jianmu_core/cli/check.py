@@ -24,7 +24,7 @@ def check(
     with loaded.at():
         AgentRuntime(**{**options, "store": None})
     names: list[str] = []
-    held: list[tuple[str, Wait]] = []
+    found: list[tuple[str, Wait]] = []
     if store or loaded.store_url or kit.default_store_file(loaded).exists():
         with kit.opened_store(project, store) as opened:
             names = (
@@ -34,16 +34,21 @@ def check(
             )
             for name in names:
                 runtime = AgentRuntime(**{**options, "store": opened, "session_id": name})
-                held += [(name, wait) for wait in runtime.check_stored()]
+                found += [(name, wait) for wait in runtime.check_stored()]
+    rows = [{"session": name, **kit.plain(wait)} for name, wait in found]
+    held = [row for row in rows if row["kind"] != "unchecked"]
+    unchecked = [row for row in rows if row["kind"] == "unchecked"]
     if as_json:
-        rows = [{"session": name, **kit.plain(wait)} for name, wait in held]
-        kit.print_json({"sessions": len(names), "held": rows})
+        kit.print_json(
+            {"sessions": len(names), "held": held} | ({"unchecked": unchecked} if unchecked else {})
+        )
     else:
-        for name, wait in held:
+        for name, wait in found:
             print(kit.safe(f"Session {name}: {wait}"))
         print(
             f"The project loads. Sessions checked: {len(names)}. "
             f"Agents that would be held: {len(held)}."
+            + (f" Not checked: {len(unchecked)}." if unchecked else "")
         )
     if held:
         raise typer.Exit(kit.Exit.FAILED)

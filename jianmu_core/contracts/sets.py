@@ -116,6 +116,21 @@ class RecordedFrozenSet(frozenset[Any]):
 
 RECORDED_SETS = (RecordedSet, RecordedFrozenSet)
 
+
+def with_recorded_sets(value: Any) -> Any:
+    """A value that pydantic has just made, with each plain set in it given a fixed order."""
+    kind = type(value)
+    if kind is set or kind is frozenset:
+        return (RecordedSet if kind is set else RecordedFrozenSet)(in_fixed_order(value))
+    if kind is list or kind is tuple:
+        return kind(map(with_recorded_sets, value))
+    is_record = hasattr(kind, "model_construct") or hasattr(kind, "__dataclass_fields__")
+    fields = value if kind is dict else getattr(value, "__dict__", {}) if is_record else {}
+    for name, item in fields.items():
+        fields[name] = with_recorded_sets(item)
+    return value
+
+
 _DERIVING = (
     *("copy", "union", "intersection", "difference", "symmetric_difference"),
     *("__or__", "__and__", "__sub__", "__xor__", "__ror__", "__rand__", "__rsub__", "__rxor__"),

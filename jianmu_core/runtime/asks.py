@@ -74,6 +74,10 @@ class Asks:
             raise ConfigError(
                 "The calling program cannot be asked. Send to it, or use an approval."
             )
+        deadline = None if timeout is None else time.time() + timeout
+        if call.was_acted_on:
+            self._wait_again(host, call, deadline)
+            return
         message = session.router.compose(host, host.id, content, target, None, None, None, True)
         asked = session.directory.loaded.get(target)
         if asked is host or (asked is not None and (asked.asking or asked.crowded)):
@@ -81,10 +85,29 @@ class Asks:
                 names = " -> ".join(map(repr, (host.id, *cycle)))
                 raise AskCycleError(f"This ask would close a cycle, and wait for ever: {names}.")
             session.room.break_cycles(host.id, target)
-        deadline = None if timeout is None else time.time() + timeout
         call.start(self._journal.seq + 1, deadline=deadline)
         self.track(host, call)
         session.router.post(host, message, is_ask=True)
+
+    def _wait_again(self, host: Host, call: Call, deadline: float | None) -> None:
+        """Retry an ask that timed out after it was taken. Its reply may have come since."""
+        session, seq = self._session, call.token
+        call.start(seq, deadline=deadline)
+        self.track(host, call)
+        target = session.directory.find(call.target)
+        if (reply := session.dead_letters.take_reply(seq)) is not None:
+            self._settle(seq, reply)
+        elif target is None or seq not in (target.owed or ()):
+            text = f"Agent {call.target!r} took the request, and was done with it with no reply."
+            self._settle(seq, Failure("NoReplyError", text))
+
+    def note_unsafe_act(self, host: Host) -> None:
+        """The agent does what must not be repeated, so the asks that it serves must not be."""
+        for seq in host.owed or ():
+            asker, call = self._inside.get(seq, (None, None))
+            if asker is not None and call is not None and not call.was_acted_on:
+                call.note_acted_on()
+                self.note_unsafe_act(asker)
 
     def track(self, host: Host, call: Call) -> None:
         """Note that a call waits for a reply."""
@@ -140,8 +163,10 @@ class Asks:
             target_id = self.outside[seq].target_id
         else:
             return
-        self._settle(seq, failure)
         target = session.directory.find(target_id)
+        if seq in self._inside and target is not None and seq in (target.owed or ()):
+            self._inside[seq][1].note_acted_on()
+        self._settle(seq, failure)
         if target is not None and (request := target.mailbox.remove(seq)) is not None:
             session.dead_letters.bury(target, request, "its asker gave up")
 

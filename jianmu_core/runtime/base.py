@@ -219,7 +219,8 @@ class RuntimeBase:
         """Which of the session's stored agents today's roles would hold, and why.
 
         With *replay*, each node that was interrupted is run through its record of calls, and no
-        call acts. It only reads the store, so it is safe while another process runs the session.
+        call acts. That blocks for up to 10 s, and a node that needs longer is listed as
+        `unchecked`. It only reads the store, so it is safe while another process runs the session.
         """
         return self._held_in(self.store.reader(self.session_id), replay)
 
@@ -233,10 +234,9 @@ class RuntimeBase:
             trial.load()
             len(trial.tables.dead_letters.rows)
             hosts = [trial.directory.get(each.id) for each in trial.directory.profiles()]
-            if replay:
-                rehearse(trial, hosts, start_providers=not self._initialized)
+            unchecked = rehearse(trial, hosts, not self._initialized) if replay else []
             held = map(saving.record_of, trial.watch.held)
-            return Explanation.of(held, trial.tables.approvals.rows).waits
+            return Explanation.of(held, trial.tables.approvals.rows).waits + unchecked
         finally:
             for host in list(trial.directory.loaded.values()):
                 host.runner.close()

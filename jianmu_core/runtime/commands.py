@@ -50,7 +50,10 @@ class Commands:
         loop.call_soon(self.poll, context=contextvars.Context())
 
     def poll(self) -> None:
-        """Apply the queued commands."""
+        """Apply the queued commands. Their senders are elsewhere, so they have no context."""
+        contextvars.Context().run(self._poll)
+
+    def _poll(self) -> None:
         session = self._session
         if session.closing:
             return

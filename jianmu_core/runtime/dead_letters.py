@@ -56,6 +56,14 @@ class DeadLetters:
                 session.journal.woken.append(sender)
             self.tell(sender, f"{text}. It began: {str(message.content)[:_QUOTED]}", message)
 
+    def take_reply(self, ask_seq: int) -> Message | None:
+        """Remove and return the reply that came after its asker had given up, if there is one."""
+        for letter in self._table.rows.values():
+            if letter.message.reply_to == ask_seq:
+                self._table.pop(letter.id)
+                return letter.message
+        return None
+
     def tell(self, host: Host, text: str, cause: Host | Message) -> None:
         """Give a model-driven agent bad news, since it would not otherwise find out."""
         if not (host.runner.conversational and host.takes_mail):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jianmu_core.contracts.profiles import AgentStatus
@@ -37,6 +37,8 @@ class Wait:
     kind: str
     text: str
     target: str | None = None
+    choices: tuple[str, ...] = ()
+    """For an agent that has diverged, the values of `resume(diverged=...)` that fit."""
 
     def __str__(self) -> str:
         place = f" at node {self.node!r}" if self.node else ""
@@ -83,7 +85,8 @@ def _waits_of(
         yield wait(None, "failed", f"has failed: {error}")
     elif status == AgentStatus.HELD:
         held = {"BudgetExceededError": "budget", "ReplayError": "diverged"}.get(kind, "held")
-        yield wait(first_node, held, f"is held: {error}")
+        choices = tuple(record.get("choices", ()))
+        yield replace(wait(first_node, held, f"is held: {error}"), choices=choices)
     elif status == AgentStatus.PAUSED:
         yield wait(first_node, "pause", f"is paused, with {mail:,} waiting in its mailbox.")
     elif record.get("retry_at"):

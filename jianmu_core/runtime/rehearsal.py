@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import logging
 from typing import TYPE_CHECKING
 
 from jianmu_core.contracts.errors import ClosedError, ReplayError, SetupError
 from jianmu_core.contracts.failures import Failure
+from jianmu_core.runtime.explain import Wait
 from jianmu_core.tree.nodes import AsyncNode
 from jianmu_core.tree.task_frame import StartAgainError
 
@@ -20,11 +20,9 @@ if TYPE_CHECKING:
 _TIME_LIMIT = 10.0
 _LOOK_EVERY = 0.005
 
-logger = logging.getLogger("jianmu")
 
-
-def rehearse(trial: Session, hosts: list[Host], start_providers: bool) -> None:
-    """Hold each agent of a session on trial that has a node which cannot repeat its calls."""
+def rehearse(trial: Session, hosts: list[Host], start_providers: bool) -> list[Wait]:
+    """Hold each agent on trial whose node cannot repeat its calls, and name those not checked."""
     nodes = [
         (host, node)
         for host in hosts
@@ -33,15 +31,16 @@ def rehearse(trial: Session, hosts: list[Host], start_providers: bool) -> None:
         if isinstance(node := host.runner.nodes[index], AsyncNode)
         and any(call.is_required for call in record.calls)
     ]
-    if nodes:
-        # The caller may be in an event loop, and the trial needs one to itself.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, _rehearse(trial, nodes, start_providers)).result()
+    if not nodes:
+        return []
+    # The caller may be in an event loop, and the trial needs one to itself.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, _rehearse(trial, nodes, start_providers)).result()
 
 
 async def _rehearse(
     trial: Session, nodes: list[tuple[Host, AsyncNode]], start_providers: bool
-) -> None:
+) -> list[Wait]:
     records = (record for host, _ in nodes for record in host.runner.records.values())
     calls = [call for record in records for call in record.open.values()]
     # Starting a tool server takes time, and only a decision on a tool depends on its being there.
@@ -61,9 +60,9 @@ async def _rehearse(
         for host, attempt in attempts:
             if isinstance(error := attempt.error, holding) and type(error) is not StartAgainError:
                 trial.supervisor.hold(host, Failure.of(error))
-            elif not attempt.over:
-                logger.warning(
-                    "Agent %r was not checked: its replay takes more than %g s.",
-                    host.id,
-                    _TIME_LIMIT,
-                )
+        text = f"was not checked: its replay takes more than {_TIME_LIMIT:g} s."
+        return [
+            Wait(host.id, host.profile.role, attempt.node.name, "unchecked", text)
+            for host, attempt in attempts
+            if not attempt.over
+        ]

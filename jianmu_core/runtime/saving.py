@@ -18,7 +18,7 @@ from jianmu_core.runtime import layout
 from jianmu_core.runtime.host import Host, OwedReply
 from jianmu_core.tree import position
 from jianmu_core.tree.nodes import Status
-from jianmu_core.tree.replay.call import NEW, OUTSIDE_EFFECTS, STARTED, WAITING
+from jianmu_core.tree.replay.call import CHOICES, NEW, OUTSIDE_EFFECTS, STARTED, WAITING
 from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.waiting import WaitMessage
 from jianmu_core.tree.wakeups import waiting_leaves
@@ -96,6 +96,9 @@ def record_of(host: Host) -> dict[str, Any]:
         data["usage"] = usage_to_json(host.usage)
     if host.error is not None:
         data["error"] = list(host.error)
+        if host.error.kind == "ReplayError":
+            calls = (call for record in runner.records.values() for call in record.walk())
+            data["choices"] = next((list(CHOICES[c.missed]) for c in calls if c.missed), [])
     if mailbox.failures:
         data["failures"] = list(mailbox.failures.items())
     if host.owed:

@@ -14,7 +14,7 @@ from jianmu_core.runtime.guarded import Guarded
 from jianmu_core.runtime.timers import Timers
 from jianmu_core.tree.frame import CURRENT, Frame
 from jianmu_core.tree.replay.call import Waiters
-from jianmu_core.tree.replay.pacer import own_timers
+from jianmu_core.tree.replay.pacer import timers_by_frame
 from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
@@ -307,7 +307,7 @@ class Scheduler:
             return True
         if not self.engaged or asyncio._get_running_loop() is None:
             return False
-        waiting = (frame for frame in own_timers() or () if isinstance(frame, TaskFrame))
+        waiting = (frame for frame in timers_by_frame() or () if isinstance(frame, TaskFrame))
         return any(not frame.over and frame.runner.agent in self.engaged for frame in waiting)
 
     def is_busy(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+import traceback
 from typing import TYPE_CHECKING
 
 from py_trees.behaviour import Behaviour
@@ -35,16 +36,19 @@ class Supervisor:
     def node_raised(self, host: Host, error: Exception) -> None:
         """Treat an exception as a small crash: the agent continues at that node, or gives up."""
         node = host.runner.failed_node or host.runner.root
-        text = f"node {node.name!r} raised {describe_error(error)}"
-        detail = {"node": node.name, "error": describe_error(error), "type": type(error).__name__}
+        conceal = host.runner.ctx.conceal
+        described = conceal(describe_error(error))
+        failure = Failure(Failure.of(error).kind, conceal(Failure.of(error).text))
+        text = f"node {node.name!r} raised {described}"
+        detail = {"node": node.name, "error": described, "type": type(error).__name__}
         self._journal.emit("agent_error", host, detail)
         host.parked_at = -1
         # A helper that has spent its own allowance fails, so that its parent hears and goes on.
         own_allowance = isinstance(error, BudgetExceededError) and error.agent_id == host.id
         if own_allowance and host.profile.parent_id is not None:
-            self.fail(host, Failure.of(error))
+            self.fail(host, failure)
         elif isinstance(error, HaltError):
-            self.hold(host, Failure.of(error))
+            self.hold(host, failure)
         else:
             self._count_failure(host, node, text, error)
 
@@ -89,6 +93,11 @@ class Supervisor:
             self._back_off(host)
 
     def _log(self, level: int, host: Host, what: str, why: str, error: Exception | None) -> None:
+        if error is not None and logger.isEnabledFor(level):
+            trace = "".join(traceback.format_exception(error))
+            if (concealed := host.runner.ctx.conceal(trace)) != trace:
+                # A handler would format the exception itself, secrets and all.
+                why, error = f"{why}\n{concealed}", None
         line = f"Agent %r {what}, in session %r: %s"
         logger.log(level, line, host.id, self._session.id, why, exc_info=error)
 
@@ -220,5 +229,7 @@ class Supervisor:
 
 def _failure_text(host: Host) -> str:
     node = host.runner.root.tip() or host.runner.root
-    feedback = f": {node.feedback_message}" if node.feedback_message else ""
+    feedback = (
+        f": {host.runner.ctx.conceal(node.feedback_message)}" if node.feedback_message else ""
+    )
     return f"its run ended in FAILURE at node {node.name!r}{feedback}"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import marshal
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jianmu_core.contracts.messages import Message
@@ -53,10 +56,46 @@ class Loan:
         self.base = stored.copy() if type(stored) is list else stored
 
 
+class Watched:
+    """Copies of state whose edits cannot be saved, and so have to be refused."""
+
+    __slots__ = ("_copies",)
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[str, Any, Any]] = {}
+
+    def add(self, key: str, value: Any) -> None:
+        """Watch *value*, which came from *key*."""
+        if id(value) not in self._copies:
+            self._copies[id(value)] = (key, value, copy.deepcopy(value))
+
+    def edited(self) -> str | None:
+        """The key of a copy that has been edited since, if there is one."""
+        copies = self._copies.values()
+        return next((key for key, now, before in copies if differs(now, before, False)), None)
+
+
+def _parts_in_use(container: Any) -> Iterator[Any]:
+    """The editable parts of *container* that something other than it refers to."""
+    fields = getattr(container, "__dict__", container)
+    parts = [*(fields.values() if isinstance(fields, dict) else fields)]
+    # This one shows how many references a part has when only a container holds it.
+    unused: list[Any] = [[]]
+    parts += unused
+    *counts, usual = map(sys.getrefcount, parts)
+    for part, count in zip(parts, counts, strict=False):
+        is_record = hasattr(part, "model_construct") or hasattr(part, "__dataclass_fields__")
+        if isinstance(part, dict | list | set | tuple) or (is_record and hasattr(part, "__dict__")):
+            if count > usual:
+                yield part
+            else:
+                yield from _parts_in_use(part)
+
+
 class Draft:
     """Values are in their stored form, except the lent ones."""
 
-    __slots__ = ("appends", "deltas", "lent", "messages", "seen", "writes")
+    __slots__ = ("appends", "deltas", "lent", "messages", "seen", "stale", "writes")
 
     def __init__(self) -> None:
         self.writes: dict[str, Any] = {}
@@ -64,6 +103,8 @@ class Draft:
         self.deltas: dict[str, list[Any]] = {}
         """Updates of reducer keys, folded again into whatever the key holds by then."""
         self.lent: dict[str, list[Loan]] = {}
+        self.stale: Watched | None = None
+        """What the node still holds of copies that are no longer followed."""
         self.seen: dict[str, Seen] = {}
         self.messages: dict[int, Message] = {}
         """The node's own copies of its mail."""
@@ -73,7 +114,9 @@ class Draft:
         loans = self.lent.setdefault(key, [])
         loans.append(Loan(value, stored))
         if len(loans) > _LOANS_KEPT:
-            del loans[1]
+            self.stale = self.stale or Watched()
+            for part in _parts_in_use([loans.pop(1).value]):
+                self.stale.add(key, part)
 
     def outdate(self, key: str, raced: bool = False) -> None:
         """The key has changed under its copies."""

@@ -12,7 +12,7 @@ from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.requests import RequestId
 from jianmu_core.tree.replay import pacer
 from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, sign
-from jianmu_core.tree.replay.call import DONE, FAILED, Call, describe_call
+from jianmu_core.tree.replay.call import DONE, FAILED, Call, Missed
 from jianmu_core.tree.replay.errors import record_error
 from jianmu_core.tree.replay.matching import Replay
 from jianmu_core.tree.replay.record import CallRecord
@@ -31,7 +31,8 @@ CURRENT = cast("ContextVar[Frame | None]", pacer.CURRENT)
 _ADVICE = (
     "A node must make the same ctx calls each time. Use ctx.now(), ctx.random(), ctx.uuid() and "
     "ctx.timeout() for what varies, read files and services through ctx.effect, loop over a list "
-    "and not a set of tasks, or give the call a call_key=."
+    "and not a set of tasks, pass on no state that others change meanwhile, or give the call a "
+    "call_key=."
 )
 
 _Note = tuple[str, str, Any, Any, BaseException | None, BaseException | None]
@@ -124,8 +125,9 @@ class Frame:
         if call.state == FAILED:
             raise self.error_of(call)
         if self.replay is not None and not self.replay.is_used_up:
-            new = describe_call(kind, target, signature)
-            raise self.diverge(self.replay.expected(), f"it made the call {new}")
+            expected = self.replay.expected()
+            missed: Missed = "arguments" if call.has_name_of(expected) else "call"
+            raise self.diverge(expected, f"it made the call {call}", missed)
         try:
             result = action(*args)
         except Exception as error:
@@ -177,16 +179,17 @@ class Frame:
         """Stop the node, since a recorded outcome cannot be given back as it was."""
         return self.halt(ReplayError(f"Node {self.node.name!r} started again, but {problem}"))
 
-    def stop_at(self, call: Call, reason: str) -> ReplayError:
-        """Stop the node, since the tool of *call* is no longer the same."""
-        call.mark_missed("parameters")
+    def stop_at(self, call: Call, missed: Missed, reason: str) -> ReplayError:
+        """Stop the node at a *call* that it has made again, for a person to decide about."""
+        call.mark_missed(missed)
         return self.halt(ReplayError(reason))
 
-    def diverge(self, expected: Call, instead: str) -> ReplayError:
+    def diverge(self, expected: Call, instead: str, missed: Missed = "call") -> ReplayError:
         """Stop the node, which did something *instead* of going on with the *expected* call."""
         self.forget_new_calls()
-        expected.mark_missed("call")
-        text = f"Its record has the call {expected}, but {instead}. {_ADVICE}"
+        expected.mark_missed(missed)
+        advice = self.node.rerun_reason or _ADVICE
+        text = f"Its record has the call {expected}, but {instead}. {advice}"
         return self.halt(ReplayError(f"Node {self.node.name!r} started again and diverged. {text}"))
 
     def forget_new_calls(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import dis
 import functools
 import types
 from typing import TYPE_CHECKING, Any
@@ -14,8 +16,7 @@ from jianmu_core.tree.setup import muted
 if TYPE_CHECKING:
     from jianmu_core.tree.runner import ReactiveRunner
 
-_AGENTS_OWN = frozenset({"state", "state_manager", "blackboard", "Blackboard"})
-_CLOCKS = frozenset({"time", "time_ns", "monotonic", "perf_counter", "now", "utcnow", "today"})
+_READS_STATE = frozenset({"state", "state_manager", "ctx", "get", "view", *dir(builtins)})
 
 
 def watched_guards(runner: ReactiveRunner) -> list[EternalGuard]:
@@ -23,7 +24,9 @@ def watched_guards(runner: ReactiveRunner) -> list[EternalGuard]:
     return [
         node
         for node in runner.nodes
-        if node.status is RUNNING and isinstance(node, EternalGuard) and _looks_out(node.condition)
+        if node.status is RUNNING
+        and isinstance(node, EternalGuard)
+        and _needs_polling(node.condition)
     ]
 
 
@@ -36,15 +39,19 @@ def has_fallen(runner: ReactiveRunner) -> bool:
             return True
 
 
-def _looks_out(condition: Any) -> bool:
-    """A condition that names nothing, or the agent's own state and no clock, is ticked in time."""
+def _needs_polling(condition: Any) -> bool:
     while isinstance(condition, functools.partial):
         condition = condition.func
     code = getattr(condition, "__code__", None)
-    return code is None or _code_looks_out(code)
+    return code is None or not _reads_only_own_data(code)
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_looks_out(code: types.CodeType) -> bool:
-    names = {*code.co_names, *code.co_freevars, *code.co_varnames}
-    return bool(names & _CLOCKS) or bool(names and not names & _AGENTS_OWN)
+def _reads_only_own_data(code: types.CodeType) -> bool:
+    """Whether it plainly reads nothing but state or the blackboard, whose changes bring a tick."""
+    variables = {*code.co_freevars, *code.co_varnames}
+    if variables == {"blackboard"}:
+        steps = dis.get_instructions(code)
+        return all(step.argval in _READS_STATE for step in steps if step.opname == "LOAD_GLOBAL")
+    names_state = not {"state", "state_manager"}.isdisjoint({*variables, *code.co_names})
+    return len(variables) <= names_state and _READS_STATE.issuperset(code.co_names)

@@ -53,6 +53,8 @@ class Node(Behaviour):
     """The Unix time at which to tick it again while it is RUNNING."""
     taken_mail: list[Message] | None = None
     """The mail that a `WaitMessage` holds."""
+    rerun_reason: str | None = None
+    """Why it is being run again although it had returned."""
     namespace: str | None = None
     ports: Mapping[str, str] = {}
 
@@ -191,7 +193,7 @@ class AsyncNode(Node):
             if not conflict.raced or self._reruns >= _MOST_RERUNS:
                 raise
             # Its calls are replayed, and it reads the new value, so both writes count.
-            self._reruns += 1
+            self._reruns, self.rerun_reason = self._reruns + 1, str(conflict)
         except StartAgainError:
             pass
         self.begin_attempt()
@@ -218,7 +220,7 @@ class AsyncNode(Node):
             raise TypeError(f"Node {self.name!r} must return a Status, not {attempt.result!r}.")
         attempt.finish()
         if self._reruns:
-            self._reruns = 0
+            self._reruns, self.rerun_reason = 0, None
         if attempt.result is not RUNNING:
             attempt.runner.progressed = attempt.runner.task_ended = True
         return attempt.result

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from jianmu_core.contracts.errors import ConfigError, UnstorableError, unknown_name
+from jianmu_core.contracts.sets import with_recorded_sets
 from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
 from jianmu_core.tree.replay.results import classes_in
 
@@ -29,7 +30,8 @@ class Schema:
 
         if not (isinstance(model, type) and issubclass(model, pydantic.BaseModel)):
             raise ConfigError(f"A state schema must be a pydantic model class, not {model!r}.")
-        for kind in classes_in(model, set()):
+        mentioned: set[type] = set()
+        for kind in classes_in(model, mentioned):
             for name, field in getattr(kind, "model_fields", {}).items():
                 if field.exclude or getattr(field, "exclude_if", None):
                     raise ConfigError(
@@ -37,6 +39,7 @@ class Schema:
                         "but state stores and reads back all that it holds. Remove exclude, or "
                         "keep that value in deps."
                     )
+        self._has_sets = any(issubclass(kind, Set) for kind in mentioned)
         self.model = model
         self.fields = model.model_fields
         self._closed = model.model_config.get("extra") == "forbid"
@@ -80,7 +83,8 @@ class Schema:
         value = copy_value(stored)
         if key not in self.fields or key == "messages" or value is None:
             return value
-        return self._adapters[key].validate_python(value, strict=False, by_name=True)
+        value = self._adapters[key].validate_python(value, strict=False, by_name=True)
+        return with_recorded_sets(value) if self._has_sets else value
 
     def check_readable(self, key: str, stored: Any) -> Any:
         """`typed`, with an error that names the key."""

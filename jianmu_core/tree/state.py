@@ -11,7 +11,7 @@ from jianmu_core.contracts.values import MUTABLE_TYPES, copy_value, state_value
 from jianmu_core.tree.draft import Draft, Loan, Seen, differs, merged
 from jianmu_core.tree.frame import CURRENT, Frame
 from jianmu_core.tree.schema import Schema, schema_of
-from jianmu_core.tree.task_frame import TaskFrame
+from jianmu_core.tree.task_frame import NestedFrame, TaskFrame
 from jianmu_core.tree.values import HISTORY, StateValues
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ class StateManager:
             key = scoped
         draft = self._reading(key, follow=True)
         if draft is not None and key in draft.lent and (loan := self._loan_of(key, draft)):
+            if type(frame := CURRENT.get()) is NestedFrame:
+                frame.read.add(key, loan.value)
             return loan.value
         stored = self._current(key, draft)
         if stored is _MISSING:
@@ -73,7 +75,9 @@ class StateManager:
         if type(stored) not in MUTABLE_TYPES:
             return stored if self.schema is None else self.schema.typed(key, stored)
         value = copy_value(stored) if self.schema is None else self.schema.typed(key, stored)
-        if type(CURRENT.get()) in (Frame, TaskFrame) and (draft := self._draft()) is not None:
+        if type(frame := CURRENT.get()) is NestedFrame:
+            frame.read.add(key, value)
+        elif type(frame) in (Frame, TaskFrame) and (draft := self._draft()) is not None:
             self._look_at(key, draft)
             draft.lend(key, value, stored)
         return value
@@ -195,6 +199,12 @@ class StateManager:
         """Apply a node's writes, all or none, and say whether there were any."""
         if not (draft.writes or draft.lent or draft.appends):
             return False
+        if draft.stale is not None and (edited := draft.stale.edited()) is not None:
+            raise StateConflictError(
+                f"This node edited a copy of state key {edited!r} that it had read several "
+                "changes earlier. Call state.get again just before editing.",
+                False,
+            )
         for key in draft.lent:
             self._settle(key, draft, exactly=is_last)
         committed = self.committed

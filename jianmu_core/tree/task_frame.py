@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import CallRefusedError, ReplayError
+from jianmu_core.tree.draft import Watched
 from jianmu_core.tree.frame import EffectFrame, Frame
 from jianmu_core.tree.replay.arguments import Signature
-from jianmu_core.tree.replay.call import ALONE, Call
+from jianmu_core.tree.replay.call import ALONE, Call, Missed
 from jianmu_core.tree.replay.errors import rebuild_error, record_error
 from jianmu_core.tree.replay.lanes import Lanes
 from jianmu_core.tree.replay.record import CallRecord
@@ -233,12 +234,12 @@ class TaskFrame(Frame):
         if self.awaited or self.record.open:
             await self.runner.ctx.calls().wind_up(self)
 
-    def diverge(self, expected: Call, instead: str) -> ReplayError:
+    def diverge(self, expected: Call, instead: str, missed: Missed = "call") -> ReplayError:
         self.forget_new_calls()
         was_made = self.replay is not None and expected not in self.replay.unmade
         if self.divergence is None and drop_unwinding(self.record, expected, was_made):
             return self.halt(StartAgainError())
-        return super().diverge(expected, instead)
+        return super().diverge(expected, instead, missed)
 
     def halt(self, error: ReplayError) -> ReplayError:
         error = super().halt(error)
@@ -273,13 +274,20 @@ class TaskFrame(Frame):
 class NestedFrame(TaskFrame):
     """The frame of a function that `ctx.nested` runs, with a record of its own."""
 
-    __slots__ = ("outer",)
+    __slots__ = ("outer", "read")
 
     def __init__(self, outer: TaskFrame, record: CallRecord) -> None:
         super().__init__(outer.runner, outer.node, record)
         self.outer = outer
         self.is_rehearsal = outer.is_rehearsal
         self.draft = outer.draft
+        self.read = Watched()
+        """The editable values that it has read from state."""
+
+    async def wind_up(self) -> None:
+        if self.read.edited() is not None:
+            self.check()
+        await super().wind_up()
 
     def check(self) -> None:
         super().check()

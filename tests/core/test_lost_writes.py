@@ -128,3 +128,23 @@ async def test_a_role_cannot_be_spawned_under_the_name_of_another(open_team):
     for impostor in (named("echo", "hi"), named("own", "ho")):
         with pytest.raises(ConfigError, match="Another role is already named"):
             team.spawn(impostor)
+
+
+@pytest.mark.parametrize("edited", [None, *range(6)])
+async def test_an_edit_to_any_earlier_copy_is_saved_or_refused(open_team, edited):
+    @role
+    def job(profile, state, ctx):
+        rows = []
+        for number in range(6):
+            state.append("rows", {"number": number})
+            rows.append(state.get("rows")[-1])
+        if edited is not None:
+            rows[edited]["done"] = True
+
+    team = await open_team(job, max_restarts=0)
+    try:
+        rows = (await team.run("job")).state["rows"]
+    except RunFailedError as error:
+        assert edited is not None and "state key 'rows'" in str(error)
+    else:
+        assert ["done" in row for row in rows] == [number == edited for number in range(6)]

@@ -116,6 +116,20 @@ async def test_a_guard_on_the_clock_ends_a_wait(open_team, restart):
     assert (await team.wait("a")).state["path"] == ["fell"]
 
 
+async def test_a_guard_on_state_and_something_else_is_polled(open_team):
+    stop = asyncio.Event()
+
+    def build():
+        wait = WaitMessage()
+        guard = decorators.EternalGuard(
+            "g", wait, lambda: wait.state_manager.get("role") and not stop.is_set()
+        )
+        return steps(decorators.FailureIsSuccess("f", guard), mark("fell"))
+
+    asyncio.get_running_loop().call_later(0.05, stop.set)
+    assert (await (await open_team(TreeRole("r", build))).run("r")).state["path"] == ["fell"]
+
+
 async def test_a_guard_on_state_alone_still_stalls_by_name(open_team):
     def build():
         wait = WaitMessage()

@@ -92,3 +92,13 @@ async def test_a_job_sees_its_callers_context_until_a_restart(open_team):
     team = await as_user("bob", open_team(job))
     await as_user("bob", team.runtime.approve(approval.id))
     assert (await as_user("bob", team.run("job", agent_id="j"))).output == ["ann", None]
+
+
+async def test_a_request_that_was_queued_does_not_get_the_openers_context(open_team, store):
+    team = await open_team(PLAIN)
+    team.spawn("plain", agent_id="p")
+    await team.close()
+    asking = asyncio.create_task(connect(store).ask("who?", to_agent_id="p"))
+    await until(lambda: store.sessions_with_work(1))
+    await as_user("opener", open_team(PLAIN))
+    assert (await asking).content is None

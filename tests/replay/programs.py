@@ -15,7 +15,7 @@ from jianmu_core import role
 
 LEAVES = ("effect", "effect", "sync", "declined", "draw", "set", "ask", "map", "take", "sleep")
 LEAVES += ("send", "flaky", "stumble")
-FORKS = ("sequence", "gather", "group", "as_completed", "race", "patient", "drain")
+FORKS = ("sequence", "gather", "group", "as_completed", "race", "patient", "tardy", "drain")
 WRAPPERS = ("timeout", "ctx_timeout", "wait_for", "nested", "finally")
 MAIL = ["first", "second"]
 
@@ -191,6 +191,12 @@ class Interpreter:
             done, _ = await asyncio.wait(tasks, timeout=seconds + self.tick / 2)
             await self.act(f"{label}.early", [task.result() for task in tasks if task in done])
             await asyncio.gather(*tasks)
+
+    async def do_tardy(self, label, seconds, parts):
+        with cancelling(self.tasks(parts)) as tasks:
+            done, _ = await asyncio.wait(tasks, timeout=seconds + self.tick / 2)
+            await asyncio.gather(*tasks)
+            return [task.result() for task in tasks if task in done]
 
     async def do_drain(self, label, seconds, parts):
         with cancelling(self.tasks(parts)) as tasks:

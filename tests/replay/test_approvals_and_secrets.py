@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import typing
+from urllib.parse import quote
 
 import pydantic
 import pytest
@@ -38,7 +39,34 @@ def captured_dict(euros):
     return lambda: refund(order)
 
 
+def edited_dict(euros):
+    order = {"euros": euros}
+
+    def pay():
+        order.setdefault("currency", "EUR")
+        refund(order)
+
+    return pay
+
+
+@dataclasses.dataclass
+class Once(Refund):
+    def pay(self):
+        refund(self.euros)
+        self.euros = 0
+
+
+def delete(object_key, page_token=""):
+    paid.append(object_key)
+
+
 FORMS = {
+    "edited dict": (lambda n: (edited_dict(n),), [{"order": {"euros": 10}}]),
+    "edited object": (lambda n: (Once(n).pay,), [{"self": {"euros": 10}}]),
+    "name like a key's": (
+        lambda n: (functools.partial(delete, object_key=str(n)),),
+        [{"object_key": "10", "page_token": "<hidden>"}],
+    ),
     "dataclass": (lambda n: (refund, Refund(n)), [{"euros": 10}, {"euros": None}]),
     "partial": (lambda n: (functools.partial(refund, euros=n),), [{"euros": 10, "order": None}]),
     "closure": (lambda n: (lambda: refund(n),), [{"n": 10}]),
@@ -69,6 +97,49 @@ async def test_an_approval_shows_every_argument_and_holds_for_no_others(
     await team.wait_idle()
     assert paid == []
     assert "9000" in f"{await team.runtime.explain()} {await team.runtime.approvals()}"
+
+
+@pytest.mark.parametrize(
+    ("call", "shown"),
+    [
+        (lambda deps: (refund, deps["order"]), [{"euros": 10}, {"euros": None}]),
+        (
+            lambda deps: (functools.partial(delete, "a", page_token=str(deps["order"])),),
+            ["a", {"page_token": "<hidden>"}],
+        ),
+    ],
+)
+async def test_an_approval_holds_for_data_in_deps_and_for_what_it_hides(open_team, call, shown):
+    @role
+    async def clerk(profile, state, ctx):
+        await ctx.effect(*call(ctx.deps), needs_approval=True, call_key="refund")
+
+    team = await open_team(clerk, deps={"order": {"euros": 10}})
+    team.spawn("clerk", agent_id="c")
+    (approval,) = await until(team.runtime.approvals)
+    assert approval.arguments == shown
+    await team.close()
+    team = await open_team(clerk, deps={"order": {"euros": 9000}})
+    await team.wait_idle()
+    assert [each.id == approval.id for each in await team.runtime.approvals()] == [False]
+
+
+async def test_an_approval_outlasts_what_its_effect_changes_by_itself(open_team):
+    tries = []
+
+    def flaky():
+        tries.append(1)
+        return 1 / (len(tries) - 1)
+
+    @role
+    async def clerk(profile, state, ctx):
+        await ctx.effect(flaky, needs_approval=True, retry_safe=True)
+
+    team = await open_team(clerk, restart_backoff=0)
+    team.spawn("clerk", agent_id="c")
+    await team.runtime.approve((await until(team.runtime.approvals))[0].id)
+    await team.wait_idle()
+    assert len(tries) == 2
 
 
 async def test_an_argument_that_is_edited_during_the_wait_is_asked_about_again(open_team):
@@ -165,6 +236,12 @@ DEPS = {
     "secret text": (settings, lambda deps: deps.token.get_secret_value()),
     "url": (settings, lambda deps: str(deps.database)),
     "client": (Client, lambda deps: deps._headers["Authorization"].encode()),
+    "class attribute": (lambda key: type("Config", (), {"key": key})(), lambda deps: deps.key),
+    "class": (lambda key: type("Config", (), {"KEY": key}), lambda deps: deps.KEY),
+    "part of a url": (settings, lambda deps: deps.database.password),
+    "part of a header": (lambda key: Slots(f"Bearer {key}"), lambda deps: deps.key.split()[1]),
+    "escaped": (lambda key: Slots(f"a\\b'\n{key}"), lambda deps: deps.key),
+    "quoted": (lambda key: Slots(f"a/+{key}"), lambda deps: quote(deps.key, safe="")),
     "whole": (Slots, lambda deps: deps),
     "among much else": (
         lambda key: {"rows": [f"row number {n}" for n in range(5000)], "z": {"z": {"z": key}}},
@@ -202,6 +279,23 @@ async def test_no_secret_from_deps_is_kept_and_keys_can_rotate(open_team, store,
     await (await open_team(caller, deps=make(key))).wait("c")
     assert paid == [1]
     assert "SECRET" not in repr(kept) and "TERCES" not in repr(kept)
+
+
+async def test_an_error_that_ends_a_node_shows_no_secret(open_team, store, caplog):
+    @role
+    async def caller(profile, state, ctx):
+        raise PermissionError("refused") from ValueError(f"{ctx.deps.key} is wrong")
+
+    @role
+    def blunt(profile, state, ctx):
+        raise PermissionError(f"{ctx.deps.key} was refused")
+
+    caplog.set_level("INFO")
+    team = await open_team(caller, blunt, deps=Slots(KEY), max_restarts=1, restart_backoff=0)
+    team.spawn("caller"), team.spawn("blunt")
+    await team.wait_idle()
+    kept = [*store.reader("default").scan(""), *team.runtime.event_bus.get_all(), caplog.text]
+    assert "SECRET" not in repr(kept) and "<deps.key> is wrong" in caplog.text
 
 
 async def test_a_reordered_list_in_deps_is_not_taken_for_a_rotated_key(across_a_restart):

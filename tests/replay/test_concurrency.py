@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from jianmu_core import CallRefusedError, WaitForever, role
+from jianmu_core import CallRefusedError, RunFailedError, WaitForever, role
 from jianmu_testing import simulate
 from tests.support import until
 from tests.support.trees import TreeRole, dead, events_of, value
@@ -166,8 +166,6 @@ def test_a_nested_record_resumes_after_a_crash_and_is_replaced_by_its_result():
         async def errand(name):
             await ctx.effect(ctx.deps.append, f"{name} 1")
             await ctx.effect(ctx.deps.append, f"{name} 2")
-            with pytest.raises(CallRefusedError, match="cannot write state"):
-                state.update({"lost": True})
             return name
 
         return {"output": await asyncio.gather(ctx.nested(errand, "a"), ctx.nested(errand, "b"))}
@@ -177,6 +175,57 @@ def test_a_nested_record_resumes_after_a_crash_and_is_replaced_by_its_result():
         assert sorted(world) == ["a 1", "a 2", "b 1", "b 2"]
 
     simulate(program, [job], world=list, seeds=2)
+
+
+async def test_only_the_result_of_a_nested_call_stays_in_the_store(open_team, store):
+    @role
+    async def job(profile, state, ctx):
+        async def errand():
+            await ctx.effect(round, 1.5)
+
+        await ctx.nested(errand)
+        await ctx.effect(abs, 0, needs_approval=True)
+
+    team = await open_team(job)
+    team.spawn("job")
+    await team.wait_idle()
+    calls = repr([row for row in store.reader("default").scan("data/") if "/call" in row[0]])
+    assert "errand" in calls and "round" not in calls
+
+
+@pytest.mark.parametrize(
+    "write", [lambda state: state.update({"rows": [1]}), lambda state: state.get("rows").append(1)]
+)
+async def test_a_nested_function_cannot_write_state(open_team, write):
+    @role
+    async def job(profile, state, ctx):
+        async def errand():
+            write(state)
+
+        await ctx.nested(errand)
+
+    with pytest.raises(RunFailedError, match="cannot write state"):
+        await (await open_team(job, max_restarts=0)).run("job", state={"rows": []})
+
+
+async def test_a_block_does_not_inherit_the_deadline_of_the_one_before(open_team):
+    @role
+    async def job(profile, state, ctx):
+        for item in range(ctx.progress or 0, 2):
+            async with ctx.timeout(3600 if item else 0.3):
+                await (ctx.effect(abs, 0, needs_approval=True) if item else ctx.sleep(0))
+                ctx.save_progress(item + 1)
+        return {"output": "done"}
+
+    team = await open_team(job)
+    team.spawn("job", agent_id="j")
+    await until(team.runtime.approvals)
+    await team.close()
+    await asyncio.sleep(0.4)
+    team = await open_team(job, max_restarts=0)
+    await asyncio.sleep(0.05)
+    await team.runtime.approve((await team.runtime.approvals())[0].id)
+    assert (await team.wait("j")).output == "done"
 
 
 async def test_a_call_from_another_thread_is_refused(open_team):
@@ -239,3 +288,14 @@ async def test_closing_is_not_a_time_out(open_team):
     team = await open_team(job)
     await team.runtime.approve((await team.runtime.approvals())[0].id)
     assert (await team.wait("j")).output == "approved"
+
+
+@pytest.mark.parametrize(("patience", "expected"), [(0.02, "late"), (30, "in time")])
+async def test_a_wait_that_ran_out_does_so_again(across_a_restart, patience, expected):
+    async def work(state, ctx):
+        task = asyncio.create_task(ctx.sleep(0.1))
+        done, _ = await asyncio.wait([task], timeout=patience)
+        await task
+        return "in time" if done else "late"
+
+    assert await across_a_restart(work) == [expected] * 2

@@ -18,6 +18,7 @@ from jianmu_core import (
     role,
     tool,
 )
+from jianmu_core.runtime import rehearsal
 from jianmu_testing import SimulationError, simulate
 from tests.support import jianmu
 from tests.support.trees import Do, TreeRole
@@ -130,7 +131,7 @@ async def test_what_is_no_argument_may_vary(open_team):
             counter += 1
             log.append(len(log))
 
-        names = dict.fromkeys(["a", "b"] if attempt == 1 else ["b", "a"])
+        names = dict.fromkeys([0, 8] if attempt == 1 else [8, 0])
         await ctx.effect(note, [set(names), names], type(client)(), timeout=attempt)
         await ctx.sleep(attempt / 1000)
         ctx.send(attempt, to_agent_id="user", call_key="greeting")
@@ -208,3 +209,30 @@ async def test_check_and_why_explain_a_divergence_and_unpause_ends_it(tmp_path):
     assert command("unpause", "j", "--diverged", "recorded").returncode == 0
     assert "PAID" not in command("resume").stdout
     assert json.loads(command("why", "--json").stdout)["waits"] == []
+
+
+async def test_the_recorded_outcome_is_only_for_a_call_of_the_same_name(open_team):
+    async def work(ctx, attempt):
+        await ctx.effect(pay if attempt == 1 else abs, 10)
+
+    team = await open_team(stumbling(work))
+    with pytest.raises(ReplayError):
+        await team.run("job", agent_id="j")
+    assert (await team.runtime.explain()).waits[0].choices == ("new",)
+    with pytest.raises(ConfigError, match="Choose 'new'"):
+        team.runtime.resume("j", diverged="recorded")
+
+
+async def test_a_check_names_the_agent_that_it_had_no_time_for(open_team, store, monkeypatch):
+    monkeypatch.setattr(rehearsal, "_TIME_LIMIT", 0.05)
+    pauses = [0]
+
+    @role
+    async def job(profile, state, ctx):
+        await asyncio.sleep(pauses.pop() if pauses else 60)
+        await ctx.effect(abs, 0, needs_approval=True)
+
+    team = await open_team(job)
+    team.spawn("job", agent_id="j")
+    await team.wait_idle()
+    assert [(w.agent_id, w.kind) for w in team.runtime.check_stored()] == [("j", "unchecked")]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from jianmu_core import AgentTeam, ReplayError, UnknownNameError, connect, open_store
+from jianmu_core import AgentTeam, ReplayError, RunResult, UnknownNameError, connect, open_store
 from jianmu_core.tree.replay import arguments, matching
 from jianmu_core.worker import Worker
 from jianmu_testing import SimulationError
@@ -129,7 +129,7 @@ async def test_a_program_that_differs_on_replay_is_held_and_repeats_nothing():
 
 async def test_without_fingerprints_a_changed_argument_goes_unnoticed(monkeypatch):
     monkeypatch.setattr(arguments, "_digest", lambda text: "the same")
-    assert type(await differ_on_replay(TWISTS.index("other arguments"))) is not ReplayError
+    assert type(await differ_on_replay(TWISTS.index("other arguments"))) is RunResult
 
 
 def test_without_the_order_of_outcomes_a_race_goes_another_way(monkeypatch):

@@ -12,7 +12,15 @@ import uuid
 import pydantic
 import pytest
 
-from jianmu_core import AskError, Middleware, NoReplyError, UnknownNameError, role, tool
+from jianmu_core import (
+    AskError,
+    Middleware,
+    NoReplyError,
+    ReplayError,
+    UnknownNameError,
+    role,
+    tool,
+)
 from tests.support import until
 from tests.support.trees import value
 
@@ -48,6 +56,10 @@ class Order:
     day: datetime.date
 
 
+class Tags(pydantic.RootModel[list[Colour]]):
+    pass
+
+
 ORDER = Order(
     [Line(SKU="a", cents=1, note="fragile"), GiftLine(SKU="b", cents=2)],
     Colour.RED,
@@ -65,6 +77,7 @@ ORDER = Order(
         (dict[str, list[Order]], {"all": [ORDER]}, {"all": [ORDER]}),
         (list[Order], [], []),
         (Link, Link(url="https://example.org/a"), Link(url="https://example.org/a")),
+        (Tags, Tags(["red"]), Tags(["red"])),
         (Point, [1, 2], Point(1, 2)),
         (dict, {"colour": Colour.RED}, {"colour": "red"}),
     ],
@@ -77,6 +90,106 @@ async def test_an_effect_gives_the_type_that_it_declares(
 
     results = await across_a_restart(lambda state, ctx: ctx.effect(fetch, limit=3))
     assert list(map(repr, results)) == [repr(expected)] * 2
+
+
+@dataclasses.dataclass
+class Basket:
+    cents: int
+
+    def __post_init__(self):
+        self.euros, self.lock = self.cents / 100, asyncio.Lock()
+
+
+class Page(pydantic.BaseModel):
+    _cursor: str = ""
+
+
+async def test_a_result_keeps_the_data_that_is_not_in_its_fields(across_a_restart):
+    def fetch() -> tuple[Basket, Page]:
+        page = Page()
+        page._cursor = "next"
+        return Basket(250), page
+
+    async def work(state, ctx):
+        basket, page = await ctx.effect(fetch)
+        return basket.euros, page._cursor
+
+    assert await across_a_restart(work) == [(2.5, "next")] * 2
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda fields: dataclasses.make_dataclass("Receipt", fields),
+        lambda fields: typing.NamedTuple("Receipt", fields),
+        lambda fields: pydantic.create_model("Receipt", **dict(fields)),
+    ],
+)
+async def test_a_result_that_lacks_a_new_field_holds_the_agent(across_a_restart, define):
+    versions = iter([[("cents", int)]])
+
+    async def work(state, ctx):
+        receipt = define(next(versions, [("cents", int), ("tax", int)]))
+
+        def pay() -> receipt:
+            return receipt(cents=1)
+
+        await ctx.effect(pay)
+
+    with pytest.raises(ReplayError, match=r"Receipt.*tax"):
+        await across_a_restart(work)
+
+
+async def by_assignment(state, ctx):
+    total = 0
+
+    def count():
+        nonlocal total
+        total = 3
+
+    await ctx.effect(count)
+    return total
+
+
+async def by_a_captured_list(state, ctx):
+    rows = []
+
+    async def fetch(number):
+        rows.append(number)
+
+    await asyncio.gather(*(ctx.nested(fetch, number) for number in range(2)))
+    return rows
+
+
+async def by_an_argument(state, ctx):
+    await ctx.effect(lambda into: into.append(1), rows := [])
+    return rows
+
+
+@pytest.mark.parametrize("work", [by_assignment, by_a_captured_list, by_an_argument])
+async def test_a_node_is_held_rather_than_miss_what_a_call_wrote_to_it(across_a_restart, work):
+    with pytest.raises(ReplayError, match="Have it return that value"):
+        await across_a_restart(work)
+
+
+async def test_an_object_that_is_called_declares_its_result_too(across_a_restart):
+    class Locator:
+        def __call__(self) -> Point:
+            return Point(1, 2)
+
+    results = await across_a_restart(lambda state, ctx: ctx.effect(Locator()))
+    assert [point.y for point in results] == [2, 2]
+
+
+async def test_a_set_in_typed_state_has_a_fixed_order(open_team):
+    class Shelf(pydantic.BaseModel):
+        tags: dict[str, set[int]] = {"all": {8, 1}}
+
+    @role(state_schema=Shelf)
+    def job(profile, state, ctx):
+        return {"output": list(state.get("tags")["all"])}
+
+    assert (await (await open_team(job)).run("job")).output == [1, 8]
 
 
 async def test_a_result_that_a_person_gives_has_the_declared_type_too(open_team):
@@ -115,6 +228,12 @@ class DeclinedError(Exception):
         self.code, self.response = code, subprocess.CompletedProcess("pay", code)
 
 
+def with_a_cause():
+    error = RuntimeError("wrapped")
+    error.__cause__ = KeyError("inner")
+    return error
+
+
 def invalid_line():
     try:
         Line(SKU=1)
@@ -130,6 +249,9 @@ def invalid_line():
             lambda e: (e.code, e.response.returncode, str(e)),
         ),
         (lambda: FileNotFoundError(2, "gone", "a.txt"), lambda e: (e.errno, e.filename, str(e))),
+        (lambda: DeclinedError("visa", code=ORDER), lambda e: e.code),
+        (lambda: KeyError(Colour.RED), lambda e: e.args),
+        (with_a_cause, lambda e: repr(e.__cause__)),
         (lambda: KeyError("name"), lambda e: (e.args, str(e))),
         (lambda: json.JSONDecodeError("bad", "{", 1), lambda e: (e.pos, str(e))),
         (lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), lambda e: (e.start, str(e))),

@@ -73,16 +73,15 @@ class _Situation:
         return []
 
     def _ways_on(self, agent: str, wait: Wait) -> list[Remedy]:
-        def choose(way: str) -> str:
-            return self.target.suggest("unpause", agent, options=["--diverged", way])
-
-        again = ("try again, once the code is as it was", self.target.suggest("unpause", agent))
-        if "diverged" in wait.text:
-            recorded = ("take the recorded outcome", choose("recorded"))
-            return [again, recorded, ("run the new call", choose("new"))]
-        if "voids that approval" in wait.text:
-            return [again, ("go on with the tool as it is", choose("new"))]
-        return [again]
+        suggest = self.target.suggest
+        words = {"recorded": "take the recorded outcome", "new": "run the new call"}
+        return [
+            ("try again, once the code is as it was", suggest("unpause", agent)),
+            *(
+                (words[way], suggest("unpause", agent, options=["--diverged", way]))
+                for way in wait.choices
+            ),
+        ]
 
     def _decisions(self, approval: Approval) -> list[Remedy]:
         approve, deny = (self.target.suggest(word, approval.id) for word in ("approve", "deny"))

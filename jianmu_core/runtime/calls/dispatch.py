@@ -58,7 +58,7 @@ class SessionCalls:
         if seconds is None:
             return contextlib.nullcontext()
         check_seconds("A timeout", max(seconds, 0))
-        return Timeout(self._session, frame, key or NO_ARGUMENTS, seconds)
+        return Timeout(self._session, frame, key, seconds)
 
     def map(
         self,
@@ -81,6 +81,8 @@ class SessionCalls:
         called = FunctionCall(frame, "effect", invocation)
         arguments = called.arguments()
         call = frame.begin("effect", called.name, key or arguments.signature())
+        if frame.replay is not None:
+            called.check_replayable(frame, call)
         if options.needs_approval:
             _check_parameters(frame, call, parameters_of(called.callee.function))
         return self._outcome(frame, call, Effect(self._session, called, arguments, options))
@@ -90,6 +92,8 @@ class SessionCalls:
     ) -> Coroutine[Any, Any, Any]:
         called = FunctionCall(frame, "nested", invocation)
         call = frame.begin("nested", called.name, key or called.arguments().signature())
+        if frame.replay is not None:
+            called.check_replayable(frame, call)
         return self._outcome(frame, call, Nested(called))
 
     def call_tool(
@@ -138,6 +142,7 @@ def _check_parameters(frame: TaskFrame, call: Call, parameters: str) -> None:
     if is_at_stake and call.parameters not in (None, parameters):
         raise frame.stop_at(
             call,
+            "parameters",
             f"The call {call} was put to a person as {call.approval_id}, but {call.target} has "
             "since been removed or given other parameters. Restore it, or go on with it as it is "
             "now, which voids that approval.",

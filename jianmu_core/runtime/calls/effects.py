@@ -128,14 +128,20 @@ class Act(OutsideWork):
             call.fail(_cancelled(call))
 
     def admit(
-        self, frame: TaskFrame, call: Call, shown: Any, needs_approval: bool, defaults: Any = None
+        self,
+        frame: TaskFrame,
+        call: Call,
+        shown: Any,
+        needs_approval: bool,
+        defaults: Any = None,
+        terms: list[str] | None = None,
     ) -> bool:
         """Queue the call for approval if it needs that, and say whether it may run at once."""
         session = self.session
         host: Any = frame.runner.agent
         # A decision holds only for the arguments that were shown.
-        is_void = call.approval_id is not None and call.arguments != shown
-        call.prepare(shown)
+        is_void = call.approval_id is not None and not call.is_decided_for(shown, terms)
+        call.prepare(shown, terms)
         if is_void or (needs_approval and call.state == NEW):
             session.approvals.withdraw(call)
             session.approvals.request(host, call, defaults)
@@ -152,6 +158,8 @@ class Act(OutsideWork):
         session = self.session
         host: Any = frame.runner.agent
         call.start(call.token or session.unique_id(), retry_safe=retry_safe)
+        if host.owed and not retry_safe:
+            session.asks.note_unsafe_act(host)
         now = call.note_start(time.time())
         session.in_flight.add(call)
         detail = (_started, call.target, call.kind, call.detail or call.token, logged)

@@ -7,7 +7,9 @@ import concurrent.futures
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import JianmuError
@@ -19,7 +21,7 @@ from jianmu_core.tree.agent import EffectOptions, Invocation
 from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.replay import bindings, results
 from jianmu_core.tree.replay.arguments import EffectArguments
-from jianmu_core.tree.replay.call import Call
+from jianmu_core.tree.replay.call import DONE, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
 if TYPE_CHECKING:
@@ -43,6 +45,22 @@ class FunctionCall:
     def arguments(self) -> EffectArguments:
         """Its arguments as they are now."""
         return EffectArguments(self.callee, self.keywords, self._ctx.secrets())
+
+    def check_replayable(self, frame: TaskFrame, call: Call) -> None:
+        """Stop a node that would miss what the function wrote to its variables the first time."""
+        if call.state != DONE or call.signature.fingerprint is None or call.position is not None:
+            return
+        secrets = self._ctx.secrets()
+        name = bindings.hidden_output(
+            self.callee, _running_code(frame), lambda value: secrets and secrets.path_of(value)
+        )
+        if name is not None:
+            raise frame.stop_at(
+                call,
+                "output",
+                f"Node {frame.node.name!r} started again, but {self.name} had changed {name!r}, "
+                "and does not run twice. Have it return that value.",
+            )
 
     def store(self, result: Any) -> Any:
         """The stored form of a result."""
@@ -81,9 +99,8 @@ class Effect(Act):
             if needs_approval:
                 # Another task of the node may have edited an argument during the wait.
                 self._arguments = self._called.arguments()
-            if self.admit(
-                frame, call, self._arguments.for_a_decision(needs_approval), needs_approval
-            ):
+            shown, terms = self._arguments.for_a_decision(needs_approval)
+            if self.admit(frame, call, shown, needs_approval, terms=terms):
                 break
             await self.await_admission(frame, call)
             if call.settled:
@@ -162,6 +179,17 @@ class Nested(Work):
             frame.runner.agent.forget(call.inner)
         call.record.close_inside(call)
         call.succeed(result)
+
+
+def _running_code(frame: TaskFrame) -> Iterator[CodeType]:
+    """The code of each coroutine that the calling task, or the node's own, is in the middle of."""
+    for caller, _ in traceback.walk_stack(None):
+        if caller.f_code.co_flags & inspect.CO_COROUTINE:
+            yield caller.f_code
+    waiting: Any = frame.task.get_coro()
+    while inspect.iscoroutine(waiting):
+        yield waiting.cr_code
+        waiting = waiting.cr_await
 
 
 def parameters_of(function: Callable[..., Any]) -> str:

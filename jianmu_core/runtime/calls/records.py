@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Literal, get_args
 from jianmu_core.contracts.errors import ConfigError, unknown_name
 from jianmu_core.runtime.asks import timed_out
 from jianmu_core.runtime.calls import mapping
-from jianmu_core.tree.replay.call import AWAITED, DONE, OUTSIDE_EFFECTS, STARTED, WAITING, Call
+from jianmu_core.tree.replay.call import (
+    AWAITED,
+    CHOICES,
+    DONE,
+    OUTSIDE_EFFECTS,
+    STARTED,
+    WAITING,
+    Call,
+)
 from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.replay.retries import run_instead
 
@@ -65,13 +73,17 @@ class Records:
         if not missed:
             raise ConfigError(f"Agent {host.id!r} has not diverged from a recorded call.")
         for call in missed:
+            if choice not in CHOICES[call.missed or "call"]:
+                (other,) = CHOICES[call.missed or "call"]
+                raise ConfigError(
+                    f"The choice {choice!r} does not fit how agent {host.id!r} diverged at the "
+                    f"call {call}. Choose {other!r}, or preempt the agent."
+                )
             self._mend(call, choice)
 
     def _mend(self, call: Call, choice: Choice) -> None:
         approvals = self._session.approvals
         if call.missed == "parameters":
-            if choice == "recorded":
-                raise ConfigError(f"The call {call} has no outcome to take. Use resolve or deny.")
             if not call.settled:
                 approvals.withdraw(call)
             call.forget_parameters()

@@ -71,10 +71,13 @@ class Timeout:
     """One `ctx.timeout` block. Running out is an outcome, and takes its turn like any other."""
 
     def __init__(
-        self, session: Session, frame: TaskFrame, signature: Signature, seconds: float
+        self, session: Session, frame: TaskFrame, key: Signature | None, seconds: float
     ) -> None:
         self._session, self._frame = session, frame
-        self._signature, self._seconds = signature, seconds
+        # Its length only says which of several blocks it is most likely to be.
+        self._signature = key or Signature(f"{seconds:g}", "any length")
+        self._seconds = seconds
+        self._is_carried_over = False
         self._limit = asyncio.timeout(None)
         self._timer: asyncio.TimerHandle | None = None
         self._is_open = False
@@ -100,7 +103,9 @@ class Timeout:
     def carry_over(self) -> None:
         """The node has saved its progress inside the block, which keeps its deadline."""
         has_run_out, was_told = self._call.settled, self._call.turn is not None
-        self._call = self._frame.begin("timeout", "", self._signature)
+        # A node that goes on from that progress may enter the next block, and not this one.
+        self._call = self._frame.begin("timeout", "", Signature(self._signature.fingerprint))
+        self._is_carried_over = True
         self._call.start(deadline=self._deadline)
         if has_run_out and not was_told:
             self._run_out()
@@ -133,7 +138,17 @@ class Timeout:
         self._is_open = False
         self._stop_timer()
         self._frame.watch_timeout(self, False)
-        self._frame.withdraw(self._call)
+        call = self._call
+        if (
+            self._is_carried_over
+            and not call.settled
+            and not self._frame.over
+            and all(other.kind == "timeout" for other in call.record.calls)
+        ):
+            # Nothing more happened in the block, so its deadline must not pass to another.
+            call.reopen()
+            call.make_optional()
+        self._frame.withdraw(call)
         try:
             await self._limit.__aexit__(kind, error, traceback)
         except TimeoutError as expiry:

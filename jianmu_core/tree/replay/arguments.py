@@ -7,6 +7,7 @@ import datetime
 import functools
 import json
 import math
+import re
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -24,13 +25,17 @@ from jianmu_core.contracts.tools import Tool
 from jianmu_core.contracts.values import MAX_NESTING, Instance
 from jianmu_core.tree.replay import bindings
 from jianmu_core.tree.replay.results import fields_by_name
-from jianmu_core.tree.replay.secrets import Secrets, is_secret_name
+from jianmu_core.tree.replay.secrets import Secrets
 
 _SUMMARY_LENGTH = 200
 _LONGEST_INT_BITS = 14_000
 _WRITTEN_AS_TEXT = (UUID, Decimal, PurePath, datetime.timedelta, complex, Fraction, range)
 _IMMUTABLE = (str, bytes, int, float, Enum, datetime.date, datetime.time, *_WRITTEN_AS_TEXT)
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+_names_a_credential = re.compile(
+    r"passw|credential|authorization|(?:secret|token|pwd|dsn|(?:api|access|secret|private)_?key)$",
+    re.I,
+).search
 
 _canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False).encode
 
@@ -67,12 +72,14 @@ def sign_key(call_key: object) -> Signature:
     """The signature of a call that goes by its `call_key`."""
     if not is_immutable(call_key):
         raise ConfigError(f"A call_key is text, a number or a tuple of those, not {call_key!r}.")
-    return _key_signature(call_key)
+    return _key_signature(
+        f'"{call_key}"' if type(call_key) is str else _canonical(describe(call_key))
+    )
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _key_signature(call_key: object) -> Signature:
-    return Signature("=" + _digest(_canonical(describe(call_key))))
+@functools.lru_cache(maxsize=1024)
+def _key_signature(text: str) -> Signature:
+    return Signature("=" + _digest(text))
 
 
 def _digest(text: str) -> str:
@@ -87,8 +94,10 @@ def describe(value: Any, secrets: Secrets | None = None) -> Any:
 
 
 class _Describer:
-    def __init__(self, secrets: Secrets | None) -> None:
-        self._secrets = secrets
+    """An object in `deps` is its path. With *opens_deps*, one that is data is its content."""
+
+    def __init__(self, secrets: Secrets | None, opens_deps: bool = False) -> None:
+        self._secrets, self._opens_deps = secrets, opens_deps
         self._enclosing: set[int] = set()
 
     def value(self, value: Any) -> Any:
@@ -99,7 +108,8 @@ class _Describer:
             return value if value.bit_length() < _LONGEST_INT_BITS else hex(value)
         if kind is float:
             return value if math.isfinite(value) else str(value)
-        if self._secrets is not None and (path := self._secrets.path_of(value)):
+        path = None if self._secrets is None else self._secrets.path_of(value)
+        if path and (path == "deps" or not (self._opens_deps and _is_data(value))):
             return f"<{path}>"
         if id(value) in self._enclosing or len(self._enclosing) > MAX_NESTING:
             return f"<{kind.__name__}>"
@@ -184,9 +194,21 @@ def is_immutable(value: Any) -> bool:
 
 
 def counts(binding: bindings.Binding) -> bool:
-    """Whether a binding tells calls apart. A captured list may be anyone's to change."""
-    value = binding.value
-    return binding.source == "given" or isinstance(value, _FUNCTIONS) or is_immutable(value)
+    """Whether a binding tells calls apart.
+
+    A captured list may be anyone's to change, and what the function itself changes is part of the
+    outside world.
+    """
+    if binding.is_assigned:
+        return False
+    if binding.source == "given" and not binding.is_edited:
+        return True
+    return isinstance(binding.value, _FUNCTIONS) or is_immutable(binding.value)
+
+
+def _is_data(value: Any) -> bool:
+    is_container = isinstance(value, dict | list | tuple | set | deque)
+    return is_container or is_immutable(value) or _fields_of(value) is not None
 
 
 class EffectArguments:
@@ -203,36 +225,47 @@ class EffectArguments:
 
     def signature(self) -> Signature:
         """What identifies the call."""
-        if not self._named:
-            return sign(self._positional, self._secrets, self._positional)
-        return sign([self._positional, self._named], self._secrets, self._listed(self._named))
+        positional, named = self._positional, self._named
+        if not named:
+            return sign(positional, self._secrets, positional)
+        return sign([positional, named], self._secrets, self._listed(positional, named))
 
     def for_the_log(self) -> list[Any]:
         """Only what the caller passed, since a function may have captured anything."""
-        return self._concealed({name: self._named[name] for name in self._keywords})
+        passed = {name: self._named[name] for name in self._keywords}
+        return self._concealed(self._listed(self._positional, passed))
 
-    def for_a_decision(self, with_mutable: bool) -> list[Any]:
-        """What an approval shows, and holds for."""
-        named = dict(self._named)
-        for each in self._callee.bindings if with_mutable else ():
-            is_data = isinstance(each.value, dict | list | tuple | set) or _fields_of(each.value)
-            if each.name not in named and is_data:
-                named[each.name] = describe(each.value, self._secrets)
-        return self._concealed(named)
+    def for_a_decision(self, needs_approval: bool) -> tuple[list[Any], list[str] | None]:
+        """What an approval shows, and the `Call.terms` for which it holds."""
+        if not needs_approval:
+            return self._concealed(self._listed(self._positional, self._named)), None
+        content = _Describer(self._secrets, opens_deps=True).value
+        positional = list(map(content, self._callee.args))
+        inputs = [
+            each
+            for each in self._callee.bindings
+            if counts(each) or (each.is_read and _is_data(each.value))
+        ]
+        named = {each.name: content(each.value) for each in inputs}
+        unchanged = [
+            each.name for each in inputs if counts(each) or not (each.is_edited or each.is_assigned)
+        ]
+        terms = [
+            _digest(_canonical(self._concealed([positional, values], named_only=True)))
+            for values in (named, {name: named[name] for name in unchanged})
+        ]
+        return self._concealed(self._listed(positional, named)), terms
 
-    def _concealed(self, named: dict[str, Any]) -> list[Any]:
-        listed = self._listed(named)
-        return listed if self._secrets is None else self._secrets.conceal(listed)
+    def _concealed(self, data: list[Any], named_only: bool = False) -> list[Any]:
+        return data if self._secrets is None else self._secrets.conceal(data, named_only)
 
-    def _listed(self, named: dict[str, Any]) -> list[Any]:
+    def _listed(self, positional: list[Any], named: dict[str, Any]) -> list[Any]:
         """The positional arguments, and then one dict of the named ones if there are any."""
         if not named:
-            return self._positional
+            return positional
         hidden = {name: "<hidden>" for name in named if self._is_credential(name, named[name])}
-        return [*self._positional, named | hidden]
+        return [*positional, named | hidden]
 
     def _is_credential(self, name: str, value: Any) -> bool:
         """A default or a captured variable may hold a key that is not in `deps`."""
-        is_own = name not in self._keywords and type(value) is str
-        # A bare `key` is more often a dict's than an account's.
-        return is_own and name != "key" and bool(is_secret_name(name))
+        return name not in self._keywords and type(value) is str and bool(_names_a_credential(name))

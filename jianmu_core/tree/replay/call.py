@@ -54,9 +54,21 @@ _ALWAYS_STORED = (
 )
 _STORED_UNTIL_DONE = (
     *_ALWAYS_STORED,
-    *("token", "deadline", "retry_safe", "arguments", "parameters", "approval_id"),
-    *("raised", "inline_result"),
+    *("token", "deadline", "retry_safe", "arguments", "terms", "parameters", "approval_id"),
+    *("raised", "inline_result", "was_acted_on"),
 )
+
+Missed = Literal["call", "arguments", "parameters", "output"]
+"""How a node diverged at a call: it did not make it, it made it with other arguments, its tool has
+changed, or it would miss what the call wrote to its variables."""
+
+CHOICES: dict[Missed, tuple[str, ...]] = {
+    "call": ("new",),
+    "arguments": ("recorded", "new"),
+    "parameters": ("new",),
+    "output": ("recorded",),
+}
+"""The values of `resume(diverged=...)` that can mend each."""
 
 Waiters = list[tuple[asyncio.Future[None], Any]]
 """Futures to resolve, each with the frame that waits on it."""
@@ -89,8 +101,7 @@ class Call:
     """It was made in a task that was being cancelled, or that an error may be about to end."""
     task_error: dict[str, Any] | None = None
     """The exception that ended its task after this, the task's last call."""
-    missed: Literal["call", "parameters"] | None = None
-    """The node diverged here: it did not make this call, or the tool is no longer the same."""
+    missed: Missed | None = None
 
     # Its place in time. A turn is the handing over of one outcome, and times count from the start.
     since: int = 0
@@ -115,10 +126,14 @@ class Call:
     """It may have acted."""
     token: Any = None
     """An effect's idempotency key, the `seq` of an ask, or the workers of a map."""
+    was_acted_on: bool = False
+    """For an ask: its recipient may have done what is unsafe to repeat, so it is not sent again."""
     deadline: float | None = None
     retry_safe: bool = False
     arguments: Any = None
     """What an approval shows, and holds for."""
+    terms: list[str] | None = None
+    """Digests of all that an effect is given: with what it edits, and for after it has begun."""
     parameters: str | None = None
     """A digest of a tool's parameters."""
     approval_id: str | None = None
@@ -145,9 +160,17 @@ class Call:
 
     # What becomes of the work.
 
-    def prepare(self, arguments: Any) -> None:
+    def prepare(self, arguments: Any, terms: list[str] | None = None) -> None:
         """Note what it is to be run with."""
         self.arguments = arguments
+        if terms is not None:
+            self.terms = terms
+
+    def is_decided_for(self, arguments: Any, terms: list[str] | None) -> bool:
+        """Whether a decision on it holds for these arguments."""
+        if terms is None or self.terms is None:
+            return bool(arguments == self.arguments)
+        return terms[self.began] == self.terms[self.began]
 
     def reserve(self, token: str) -> None:
         """Give it the idempotency key that it keeps from now on."""
@@ -170,6 +193,11 @@ class Call:
         assert self.state not in SETTLED, "a call that has its outcome must not act again"
         self.state, self.began = STARTED, True
         self.token, self.retry_safe, self.deadline = token, retry_safe, deadline
+        self.record.save(self)
+
+    def note_acted_on(self) -> None:
+        """The recipient of this ask may have done something that must not be repeated."""
+        self.was_acted_on = True
         self.record.save(self)
 
     def keep_inline_result(self, result: Any) -> None:
@@ -258,7 +286,7 @@ class Call:
         self.task_error = raised
         self.record.save(self)
 
-    def mark_missed(self, missed: Literal["call", "parameters"] | None) -> None:
+    def mark_missed(self, missed: Missed | None) -> None:
         """The node diverged at this call."""
         self.missed = missed
         self.record.save(self)
@@ -300,8 +328,15 @@ class Call:
         """Whether it failed in a way that trying again cannot turn into acting twice."""
         if self.state != FAILED or self.value.kind == "ApprovalDeniedError":
             return False
+        if self.was_acted_on:
+            # Trying again then means waiting for the same request's reply.
+            return bool(self.value.kind == "AskTimeoutError")
         is_safe = self.kind not in OUTSIDE_EFFECTS or self.retry_safe or not self.began
         return is_safe or self.value.kind in ("SetupError", "BudgetExceededError")
+
+    def has_name_of(self, other: Call) -> bool:
+        """Whether it has the same kind and target."""
+        return self.kind == other.kind and self.target == other.target
 
     def wait_list(self) -> Waiters:
         """The list on which a task waits for this call to move on."""

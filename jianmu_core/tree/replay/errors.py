@@ -9,24 +9,26 @@ from typing import Any
 
 from jianmu_core.contracts.codec import from_json, to_json
 from jianmu_core.contracts.errors import JianmuError, ReplayError
-from jianmu_core.contracts.values import state_value
+from jianmu_core.tree.replay.arguments import describe
 from jianmu_core.tree.replay.classes import find_class, name_of
+from jianmu_core.tree.replay.results import ResultType
 
 Conceal = Callable[[Any], Any]
 
 # Built-in exceptions keep these outside their `__dict__`.
 _BUILT_IN_FIELDS = ("errno", "strerror", "filename", "filename2", "name", "path", "code")
 _VALIDATION_ERROR = "pydantic_core._pydantic_core:ValidationError"
+_CAUSES = 3
 _SCALARS = (str, int, float, bool)
 
 
-def record_error(error: BaseException, conceal: Conceal) -> dict[str, Any]:
-    """*error* as JSON data, whose text has been through *conceal*."""
+def record_error(error: BaseException, conceal: Conceal, causes: int = _CAUSES) -> dict[str, Any]:
+    """*error* and its nearest *causes* as JSON data, whose text has been through *conceal*."""
     lineage = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
     fields, parts = {}, {}
     for name, value in _fields_of(error).items():
         try:
-            fields[name] = to_json(state_value(value))
+            fields[name] = _stored(value)
         except JianmuError:
             # Handlers often read one level in, as in `error.response.status_code`.
             inner = getattr(value, "__dict__", {}).items()
@@ -37,13 +39,15 @@ def record_error(error: BaseException, conceal: Conceal) -> dict[str, Any]:
     data = {name: conceal(value) for name, value in content.items()}
     if isinstance(error, BaseExceptionGroup):
         data["members"] = [record_error(member, conceal) for member in error.exceptions]
+    if error.__cause__ is not None and causes:
+        data["cause"] = record_error(error.__cause__, conceal, causes - 1)
     return {"classes": list(map(name_of, lineage)), **data}
 
 
 def rebuild_error(data: dict[str, Any]) -> BaseException:
     """The reverse of `record_error`."""
     kind = _class_of(data["classes"])
-    args = from_json(data["args"])
+    args = list(map(_loaded, data["args"]))
     if "members" in data:
         args = [args[0], [rebuild_error(member) for member in data["members"]]]
     if name_of(kind) == _VALIDATION_ERROR:
@@ -52,7 +56,23 @@ def rebuild_error(data: dict[str, Any]) -> BaseException:
     if _text_of(error) != data["text"]:
         # Its text came from something that could not be stored.
         error = _instance(_subclass(kind, name_of(kind), data["text"]), args, data)
+    if "cause" in data:
+        with contextlib.suppress(ReplayError):
+            error.__cause__ = rebuild_error(data["cause"])
     return error
+
+
+def _stored(value: Any) -> Any:
+    return to_json(ResultType(None, []).store(value, "A field of an exception"))
+
+
+def _loaded(data: Any) -> Any:
+    """No handler can name a class that is not loaded, so such an object's data stands in."""
+    stored = from_json(data)
+    try:
+        return ResultType(None, []).load(stored)
+    except ReplayError:
+        return describe(stored)
 
 
 def _fields_of(error: BaseException) -> dict[str, Any]:
@@ -69,7 +89,7 @@ def _fields_of(error: BaseException) -> dict[str, Any]:
 def _plain(values: Any) -> list[Any]:
     def plain(value: Any) -> Any:
         try:
-            return to_json(state_value(value))
+            return _stored(value)
         except JianmuError:
             return str(value) if isinstance(value, BaseException) else None
 
@@ -78,14 +98,17 @@ def _plain(values: Any) -> list[Any]:
 
 def _problems_of(error: Any) -> list[Any]:
     problems = error.errors()
-    return [[each["type"], each["msg"], each["loc"], *_plain([each["input"]])] for each in problems]
+    return [
+        [each["type"], each["msg"], each["loc"], _loaded(*_plain([each["input"]]))]
+        for each in problems
+    ]
 
 
 def _validation_error(kind: Any, title: str, *problems: Any) -> BaseException:
     from pydantic_core import PydanticCustomError
 
     lines = [
-        {"type": PydanticCustomError(code, text), "loc": place, "input": from_json(given)}
+        {"type": PydanticCustomError(code, text), "loc": place, "input": given}
         for code, text, place, given in problems
     ]
     return kind.from_exception_data(title, lines)  # type: ignore[no-any-return]
@@ -120,7 +143,7 @@ def _instance(kind: Any, args: list[Any], data: dict[str, Any]) -> BaseException
             f"{problem}. Catch it inside the effect."
         ) from None
     fields = {name: types.SimpleNamespace(**part) for name, part in data["parts"].items()}
-    fields |= {name: from_json(value) for name, value in data["fields"].items()}
+    fields |= {name: _loaded(value) for name, value in data["fields"].items()}
     for name, value in fields.items():
         with contextlib.suppress(AttributeError):
             built_in.__setattr__(error, name, value)

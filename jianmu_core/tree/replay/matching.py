@@ -59,7 +59,7 @@ class Replay:
             None,
         ):
             if call is None and (lanes := self._alike.get((kind, target, fingerprint))):
-                call = self._first_of(lanes, lane, signature is NO_ARGUMENTS)
+                call = self._first_of(lanes, lane, signature is NO_ARGUMENTS or kind == "timeout")
         if call is not None:
             self.unmade.remove(call)
             call.made_again()

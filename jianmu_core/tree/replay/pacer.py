@@ -67,14 +67,13 @@ def _frame_of(handle: Any) -> Any:
     return None if handle.cancelled() else handle._context.get(CURRENT)
 
 
-def own_timers() -> dict[Any, float] | None:
-    """For each frame with asyncio timers, the seconds until its last fires. None if unknown."""
-    loop = asyncio.get_running_loop()
-    scheduled = getattr(loop, "_scheduled", None)
+def timers_by_frame() -> dict[Any, list[asyncio.TimerHandle]] | None:
+    """The pending asyncio timers of each frame that has any. None if that cannot be known."""
+    scheduled = getattr(asyncio.get_running_loop(), "_scheduled", None)
     if scheduled is None:
         return None
-    now, latest = loop.time(), dict[Any, float]()
+    timers: dict[Any, list[asyncio.TimerHandle]] = {}
     for timer in scheduled:
         if (frame := _frame_of(timer)) is not None:
-            latest[frame] = max(latest.get(frame, 0.0), timer.when() - now)
-    return latest
+            timers.setdefault(frame, []).append(timer)
+    return timers

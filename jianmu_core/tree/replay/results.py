@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,16 +11,18 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Any
 
-from jianmu_core.contracts.errors import ReplayError, UnstorableError
+from jianmu_core.contracts.errors import LimitError, ReplayError, UnstorableError
+from jianmu_core.contracts.sets import with_recorded_sets
 from jianmu_core.contracts.values import KERNEL_TYPES, Instance, copy_value, state_value
 from jianmu_core.tree.replay.classes import find_class, name_of
 
-_FIELDS_SET, _AS_JSON = "$set", "$json"
+_FIELDS_SET, _AS_JSON, _EXTRAS = "$set", "$json", "$extras"
+"""Names that no field can have. The extras are the attributes that are not fields."""
 
 
 def fields_by_name(instance: Instance) -> dict[str, Any]:
     """The fields of a stored object, for people to read."""
-    return {name: value for name, value in instance.fields if name != _FIELDS_SET}
+    return {name: value for name, value in instance.fields if name not in (_FIELDS_SET, _EXTRAS)}
 
 
 def _is_record_class(kind: Any) -> bool:
@@ -79,17 +82,19 @@ class ResultType:
         if isinstance(value, tuple):
             return Instance(name, store(tuple(zip(kind._fields, value, strict=True))))
         if dataclasses.is_dataclass(kind):
-            fields = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(kind))
-            return Instance(name, store(tuple(fields)))
+            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
+            others = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in fields}
+            return Instance(name, store(tuple(fields.items())) + _extras(others, store))
+        private = _extras(value.__pydantic_private__ or {}, store)
         try:
             fields_set = (_FIELDS_SET, tuple(sorted(value.model_fields_set)))
-            return Instance(name, store((*value, fields_set)))
+            return Instance(name, store((*value, fields_set)) + private)
         except UnstorableError:
             # A field, such as a URL, has only the JSON form that its model gives it.
             text = value.model_dump_json(round_trip=True, by_alias=True)
-            if kind.model_validate_json(text) != value:
+            if dict(kind.model_validate_json(text)) != dict(value):
                 raise
-            return Instance(name, store(((_AS_JSON, text),)))
+            return Instance(name, store(((_AS_JSON, text),)) + private)
 
     def load(self, stored: Any) -> Any:
         """A private copy of a stored result, as its type."""
@@ -101,7 +106,8 @@ class ResultType:
         import pydantic
 
         try:
-            return pydantic.TypeAdapter(self._hint).validate_python(result, by_name=True)
+            typed = pydantic.TypeAdapter(self._hint).validate_python(result, by_name=True)
+            return with_recorded_sets(typed)
         except (pydantic.ValidationError, pydantic.PydanticUserError) as error:
             if result == [] or result == {}:
                 return result
@@ -129,23 +135,62 @@ class ResultType:
         return kind
 
 
+def _extras(attributes: dict[str, Any], store: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """The stored form of those *attributes* that are data. A client or a lock is left out."""
+    kept = {}
+    for name, value in attributes.items():
+        with contextlib.suppress(UnstorableError, LimitError):
+            kept[name] = store(value)
+    return ((_EXTRAS, kept),) if kept else ()
+
+
 def _instance(kind: Any, values: dict[str, Any]) -> Any:
     """Validators and `__post_init__` have had their say, and are not run a second time."""
-    if issubclass(kind, Enum):
-        return kind(values["value"])
-    if issubclass(kind, tuple):
-        return kind(**values)
-    if dataclasses.is_dataclass(kind):
-        made = object.__new__(kind)  # type: ignore[arg-type]
-        for each in dataclasses.fields(kind):
-            if each.name not in values and each.default_factory is not dataclasses.MISSING:
-                values[each.name] = each.default_factory()
-            object.__setattr__(made, each.name, values.get(each.name, each.default))
-        return made
+    extras = values.pop(_EXTRAS, {})
+    try:
+        if issubclass(kind, Enum):
+            return kind(values["value"])
+        if issubclass(kind, tuple):
+            return kind(**values)
+        if dataclasses.is_dataclass(kind):
+            return _dataclass(kind, values | extras)
+        return _model(kind, values, extras)
+    except (TypeError, ValueError) as problem:
+        raise ReplayError(
+            f"it had recorded a {kind.__name__}, which no longer fits that class: {problem}. "
+            "Restore the class, or give its new fields defaults."
+        ) from None
+
+
+def _dataclass(kind: Any, values: dict[str, Any]) -> Any:
+    made = object.__new__(kind)
+    for each in dataclasses.fields(kind):
+        if each.name in values:
+            continue
+        if each.default_factory is not dataclasses.MISSING:
+            values[each.name] = each.default_factory()
+        elif each.default is not dataclasses.MISSING:
+            values[each.name] = each.default
+        else:
+            raise ValueError(f"it has no {each.name}")
+    for name, value in values.items():
+        # A class with slots has no place for a field that it has since lost.
+        with contextlib.suppress(AttributeError):
+            object.__setattr__(made, name, value)
+    return made
+
+
+def _model(kind: Any, values: dict[str, Any], private: dict[str, Any]) -> Any:
     if _AS_JSON in values:
-        return kind.model_validate_json(values[_AS_JSON])
-    fields_set = set(values.pop(_FIELDS_SET))
-    return kind.model_construct(fields_set, **values)
+        made = kind.model_validate_json(values[_AS_JSON])
+    else:
+        for name, field in kind.model_fields.items():
+            if name not in values and field.is_required():
+                raise ValueError(f"it has no {name}")
+        made = kind.model_construct(_fields_set=set(values.pop(_FIELDS_SET)), **values)
+    if made.__pydantic_private__ is not None:
+        made.__pydantic_private__.update(private)
+    return made
 
 
 def load(stored: Any, declared: ResultType | None) -> Any:
@@ -159,6 +204,10 @@ def load(stored: Any, declared: ResultType | None) -> Any:
 
 def declared_by(function: Any) -> ResultType | None:
     """The type that *function* returns, if that has a class which storing would lose."""
+    if inspect.isfunction(own_call := type(function).__call__) and not hasattr(
+        function, "__wrapped__"
+    ):
+        function = own_call
     annotation = getattr(function, "__annotations__", {}).get("return")
     if annotation is None or annotation in (str, int, bool, float, "None"):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import re
 import time
@@ -11,12 +12,20 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
+from urllib.parse import quote, quote_plus, unquote
 
 SHORTEST_SECRET = 4
 """Under a name such as `password`, text of this length is a secret."""
 _ALWAYS_SECRET = 8
 _LONGEST_KEY = 20
 """A longer key of a dict may itself be a token."""
+_LONGEST_CREDENTIAL = 8192
+_CREDENTIAL = re.compile(
+    r"://[^/:@\s]*:([^/\s]+)@"
+    r"|^(?:bearer|basic|token) (\S+)$"
+    r"|(?:password|pwd|token|key|secret)=([^\s&;]+)",
+    re.I,
+)
 
 # A token may be renewed at any time, so each call looks at the top of `deps` again. All of it is
 # searched as often as keeps that to a small share of the time.
@@ -110,7 +119,9 @@ class Secrets:
             if (text := _as_text(value)) is not None:
                 if text not in noted and self._note(text, place):
                     noted.add(text)
-            elif id(value) not in entered and not isinstance(value, _NOT_ENTERED):
+            elif id(value) not in entered and (
+                value is self.deps or not isinstance(value, _NOT_ENTERED)
+            ):
                 entered.add(id(value))
                 parts = list(islice(_parts_of(value, place), max(limit, 0)))
                 limit -= len(parts)
@@ -122,9 +133,25 @@ class Secrets:
         is_secret = len(text) >= _ALWAYS_SECRET or (
             len(text) >= SHORTEST_SECRET and bool(is_secret_name(place.path))
         )
-        if is_secret:
+        if is_secret and self._texts.get(text[:SHORTEST_SECRET], {}).get(text) != place:
+            for form, suffix in _other_forms(text):
+                group = self._texts.setdefault(form[:SHORTEST_SECRET], {})
+                group.setdefault(form, Place(place.path + suffix, place.is_named))
             self._texts.setdefault(text[:SHORTEST_SECRET], {})[text] = place
         return is_secret
+
+
+def _other_forms(text: str) -> Iterator[tuple[str, str]]:
+    """The credentials inside *text*, and the ways it is escaped. Each has a suffix for its path."""
+    if text.isalnum() or len(text) > _LONGEST_CREDENTIAL:
+        return
+    inside = [found[found.lastindex or 0] for found in _CREDENTIAL.finditer(text)]
+    for plain, suffix in ((text, ""), *((part, ":credential") for part in inside)):
+        quoted = (unquote(plain), quote(plain, safe="", errors="replace"))
+        spaced = quote_plus(plain, errors="replace")
+        for form in {plain, repr(plain)[1:-1], json.dumps(plain)[1:-1], spaced, *quoted} - {text}:
+            if len(form) >= SHORTEST_SECRET:
+                yield form, suffix
 
 
 def _as_text(value: Any) -> str | None:
@@ -158,8 +185,12 @@ def _parts_of(value: Any, place: Place) -> Iterator[tuple[Any, Place]]:
 def _attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
     """What an object stores, without running any property or `__getattr__` of its own."""
     kind = type(value)
+    if isinstance(value, type | types.ModuleType):
+        yield from _constants_of(*getattr(value, "__mro__", [value]))
+        return
     if kind.__dictoffset__:
         yield from object.__getattribute__(value, "__dict__").copy().items()
+        yield from _constants_of(*kind.__mro__[:-1])
     for base in kind.__mro__:
         if "__slots__" not in vars(base):
             continue
@@ -169,3 +200,11 @@ def _attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
                     yield name, slot.__get__(value)
                 except AttributeError:
                     continue
+
+
+def _constants_of(*owners: Any) -> Iterator[tuple[str, Any]]:
+    """The settings that classes or a module hold."""
+    for owner in owners:
+        for name, value in vars(owner).copy().items():
+            if isinstance(value, str | bytes | dict) and not name.startswith(("__", "model_")):
+                yield name, value

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol
 
-from jianmu_core.tree.replay.call import ALONE, Call
+from jianmu_core.tree.replay.call import ALONE, Call, Missed
 from jianmu_core.tree.replay.matching import Replay
 from jianmu_core.tree.replay.pacer import Pacer
 from jianmu_core.tree.replay.record import CallRecord
@@ -39,7 +39,7 @@ class Attempt(Protocol):
 
     def set_busy(self, busy: bool) -> None: ...
 
-    def diverge(self, expected: Call, instead: str) -> Any: ...
+    def diverge(self, expected: Call, instead: str, missed: Missed = "call") -> Any: ...
 
     def end(self, result: Any, error: BaseException | None) -> None: ...
 
@@ -184,6 +184,8 @@ class Turns:
             self._wait_for_node(replay)
         elif self._timing is not None and (delay := self._timing.delay_of(first)):
             self._set_alarm(delay, self.moved)
+        elif self._timing is not None and (delay := self._timing.delay_for_timers(first)):
+            self._set_alarm(delay, self.moved)
         else:
             is_backlog = first.cancelled and len(self._cancelled_again) > _BACKLOG
             self._hand_next()
@@ -214,7 +216,12 @@ class Turns:
         while ready and not (only_unordered and ready[0][0] >= 0):
             call = heapq.heappop(ready)[2]
             if call.turn is None and self._can_hand(call):
+                if self._timing is not None and not only_unordered:
+                    # Its time has to be on the same clock as those before it.
+                    self._timing.end()
                 call.hand_over(batch)
+                if self._timing is not None:
+                    self._timing.handed(call)
                 self._release(call)
                 has_handed = True
                 if batch is None:
@@ -258,14 +265,14 @@ class Turns:
 
     def _give_up(self, replay: Replay, expected: Call, was_made: bool) -> None:
         new = [call for call in self._kept_back if call not in replay.recorded]
+        alike = [call for call in new if call.has_name_of(expected)]
         if new:
-            alike = (call for call in new if call.target == expected.target)
-            text = f"it made the call {next(alike, new[0])}"
+            text = f"it made the call {(alike or new)[0]}"
         elif was_made:
             text = f"it did not {'cancel' if expected.cancelled else 'await'} that call"
         else:
             text = f"it waited for {next(iter(self.frame.awaited), 'something else')}"
-        self.frame.diverge(expected, text)
+        self.frame.diverge(expected, text, "arguments" if alike else "call")
 
     def _set_alarm(self, delay: float, callback: Callable[[], None]) -> None:
         if self._alarm is not None:
