@@ -6,7 +6,12 @@ from jianmu_core import lazy_names
 
 if TYPE_CHECKING:
     from jianmu_sandbox.commands import CommandResult
-    from jianmu_sandbox.errors import NoIsolationError, OutsideSandboxError, SandboxError
+    from jianmu_sandbox.errors import (
+        NoIsolationError,
+        NotUtf8Error,
+        OutsideSandboxError,
+        SandboxError,
+    )
     from jianmu_sandbox.policy import Policy
     from jianmu_sandbox.sandbox import Sandbox
     from jianmu_sandbox.spec import SandboxSpec
@@ -14,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CommandResult",
     "NoIsolationError",
+    "NotUtf8Error",
     "OutsideSandboxError",
     "Policy",
     "Sandbox",
@@ -24,6 +30,7 @@ __all__ = [
 _MODULES = {
     "CommandResult": "commands",
     "NoIsolationError": "errors",
+    "NotUtf8Error": "errors",
     "OutsideSandboxError": "errors",
     "Policy": "policy",
     "Sandbox": "sandbox",

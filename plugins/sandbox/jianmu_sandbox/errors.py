@@ -11,5 +11,9 @@ class OutsideSandboxError(SandboxError, NotAllowedError):
     """A path, an action or a child's settings go beyond what the sandbox allows."""
 
 
+class NotUtf8Error(SandboxError):
+    """A file that was to be read or edited as text is in another encoding, or is binary."""
+
+
 class NoIsolationError(SandboxError):
     """This machine cannot isolate a command, so the command was not run."""

@@ -66,10 +66,3 @@ def walk(start: Place, depth: int = MAX_DEPTH) -> Iterator[tuple[Place, os.stat_
                     yield from walk(place, depth - 1)
     finally:
         os.close(descriptor)
-
-
-def is_binary(file: BinaryIO) -> bool:
-    """Whether a file starts with something other than text, by the rule that git uses."""
-    start = file.read(8000)
-    file.seek(0)
-    return b"\0" in start

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import re
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from jianmu_sandbox import files
-from jianmu_sandbox.errors import OutsideSandboxError, SandboxError
+from jianmu_sandbox import files, text
+from jianmu_sandbox.errors import NotUtf8Error, OutsideSandboxError, SandboxError
 from jianmu_sandbox.paths import SKILLS, WORKSPACE, Place, explained, locate, opened_folder
 from jianmu_sandbox.policy import Policy
 from jianmu_sandbox.spec import read_spec
@@ -21,8 +20,8 @@ from jianmu_sandbox.spec import read_spec
 if TYPE_CHECKING:
     from jianmu_sandbox.commands import CommandResult
 
-MAX_LINE_LENGTH = 1_000_000
 _MATCH_SHOWN = 300
+_SKIPPED_SHOWN = 5
 
 
 class Sandbox:
@@ -61,7 +60,7 @@ class Sandbox:
     def read_bytes(self, path: str, limit: int | None = None) -> bytes:
         """A whole file, which may be no larger than *limit* or `max_file_size`."""
         limit = min(limit or self.policy.max_file_size, self.policy.max_file_size)
-        with explained(path), files.open_file(self._locate(path).real) as file:
+        with explained(path), self._open(self._locate(path)) as file:
             size = os.fstat(file.fileno()).st_size
             if size > limit:
                 raise SandboxError(f"{path!r} is larger than {limit:,} bytes.")
@@ -69,15 +68,12 @@ class Sandbox:
 
     def read_text(self, path: str) -> str:
         """A whole UTF-8 file, with its line ends as they are."""
-        try:
-            return self.read_bytes(path).decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise SandboxError(f"{path!r} is not UTF-8 text.") from None
+        return text.decoded(path, self.read_bytes(path))
 
     def lines(self, path: str) -> Iterator[str]:
         """A text file's lines, read as they are needed. A very long line comes in pieces."""
-        with explained(path):
-            yield from _lines(self._locate(path))
+        with explained(path), self._open(self._locate(path)) as file:
+            yield from text.lines(path, file)
 
     def write(self, path: str, content: str | bytes) -> None:
         """Create or replace a file, and the folders that lead to it."""
@@ -102,14 +98,22 @@ class Sandbox:
                 yield f"{_printable(place)}{'/' if stat.S_ISDIR(status.st_mode) else ''}"
 
     def search(self, expression: str, path: str = ".", pattern: str = "*") -> Iterator[str]:
-        """Each line that matches a regular expression, as `path:number: text`."""
+        """Each line that matches a regular expression, as `path:number: text`.
+
+        A last line in brackets names the text files that were passed over for their encoding.
+        """
+        skipped: list[str] = []
         search = _compiled(expression)
         deadline = time.monotonic() + self.policy.timeout
         with explained(path):
-            for place, number, line in self._numbered_lines(self._locate(path), pattern):
+            for place, number, line in self._numbered_lines(self._locate(path), pattern, skipped):
                 if match := self._in_time(search, line, deadline):
                     start = max(0, match.start() - _MATCH_SHOWN // 2)
                     yield f"{_printable(place)}:{number}: {line[start : start + _MATCH_SHOWN]}"
+        if skipped:
+            more = len(skipped) - _SKIPPED_SHOWN
+            names = ", ".join(skipped[:_SKIPPED_SHOWN]) + (f" and {more} more" if more > 0 else "")
+            yield f"[Not UTF-8, so not searched in full: {names}.]"
 
     async def run(
         self, command: str | Sequence[str], timeout: float | None = None
@@ -139,6 +143,9 @@ class Sandbox:
         self._prepare()
         return locate(path, self._roots)
 
+    def _open(self, place: Place) -> BinaryIO:
+        return files.open_file(place.real)
+
     def _walk(self, start: Place, pattern: str | None) -> Iterator[tuple[Place, os.stat_result]]:
         deadline = time.monotonic() + self.policy.timeout
         wanted = _compiled(_glob_expression(pattern or "*"))
@@ -146,31 +153,36 @@ class Sandbox:
             if self._in_time(wanted, str(place.shown).lstrip("/"), deadline):
                 yield place, status
 
-    def _numbered_lines(self, start: Place, pattern: str) -> Iterator[tuple[Place, int, str]]:
-        whole_folder = start.real.is_dir()
-        found = (each for each, _ in self._walk(start, pattern or "*")) if whole_folder else [start]
-        for place in found:
-            # In a folder, whatever is not readable text is passed over.
-            with contextlib.suppress(*((OSError, SandboxError) if whole_folder else ())):
-                number = 1
-                for line in _lines(place):
-                    yield place, number, line.rstrip("\n")
-                    number += line.endswith("\n")
+    def _numbered_lines(
+        self, start: Place, pattern: str, skipped: list[str]
+    ) -> Iterator[tuple[Place, int, str]]:
+        if not start.real.is_dir():
+            with self._open(start) as file:
+                yield from _numbered(start, file)
+            return
+        for place, _ in self._walk(start, pattern or "*"):
+            try:
+                with self._open(place) as file:
+                    if not text.is_binary(file):
+                        yield from _numbered(place, file)
+            except NotUtf8Error:
+                skipped.append(_printable(place))
+            except (OSError, SandboxError):
+                # Folders, links and files that are closed to us hold no text to find.
+                continue
 
-    def _in_time(self, search: Callable[..., Any], text: str, deadline: float) -> Any:
+    def _in_time(self, search: Callable[..., Any], subject: str, deadline: float) -> Any:
         with contextlib.suppress(TimeoutError):
             if (left := deadline - time.monotonic()) > 0:
-                return search(text, timeout=left, concurrent=True)
+                return search(subject, timeout=left, concurrent=True)
         raise SandboxError(f"The search took more than {self.policy.timeout:g} s. Narrow it.")
 
 
-def _lines(place: Place) -> Iterator[str]:
-    with files.open_file(place.real) as file:
-        if files.is_binary(file):
-            raise SandboxError(f"{_printable(place)!r} is not UTF-8 text.")
-        with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace") as text:
-            while line := text.readline(MAX_LINE_LENGTH):
-                yield line
+def _numbered(place: Place, file: BinaryIO) -> Iterator[tuple[Place, int, str]]:
+    number = 1
+    for line in text.lines(_printable(place), file):
+        yield place, number, line.rstrip("\n")
+        number += line.endswith("\n")
 
 
 def _compiled(expression: str) -> Callable[..., Any]:

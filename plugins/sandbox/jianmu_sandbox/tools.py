@@ -11,7 +11,8 @@ from pydantic import Field
 
 from jianmu_core import Tool, ToolContext, image_part, tool
 from jianmu_sandbox.errors import SandboxError
-from jianmu_sandbox.sandbox import MAX_LINE_LENGTH, Sandbox
+from jianmu_sandbox.sandbox import Sandbox
+from jianmu_sandbox.text import MAX_LINE_LENGTH, decoded
 
 MAX_IMAGE_BYTES = 3 * 2**20
 _IMAGE_STARTS = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
@@ -109,6 +110,8 @@ def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
     sandbox = _sandbox(ctx)
     with _editing:
         data = sandbox.read_bytes(path)
+        # UTF-8 put into a file of another encoding would leave it readable in neither.
+        decoded(path, data)
         # read_file shows every line end as LF, and the file keeps its own, even if they are mixed.
         passage = _LINE_END.pattern.join(map(re.escape, _LINE_END.split(old.encode())))
         matches = re.finditer(passage, data)

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import shutil
 
 import pytest
@@ -110,6 +111,26 @@ async def test_what_was_read_can_be_edited_whatever_its_line_ends(before, after,
     assert "b\nc" in await call("read_file", path="a.txt")
     await call("edit_file", path="a.txt", old="b\nc", new="2\n3")
     assert (workspace / "a.txt").read_bytes() == after
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("gbk", "byte 0xbd.*iconv"), ("utf-16", "but UTF-16")]
+)
+async def test_text_in_another_encoding_is_refused_and_never_garbled(
+    encoding, cause, team, workspace
+):
+    call = functools.partial(use, team, spawn(team, "my work"))
+    data = "name: 建木\n".encode(encoding)
+    (workspace / "a.txt").write_bytes(data)
+    for answer in (
+        await call("read_file", path="a.txt"),
+        await call("edit_file", path="a.txt", old="n", new="名"),
+        await call("search_files", expression="name", path="a.txt"),
+    ):
+        assert re.match(f"Error: 'a.txt' is not UTF-8 text.*{cause}", answer)
+    assert (workspace / "a.txt").read_bytes() == data
+    found = await call("search_files", expression="建木")
+    assert found == "[Not UTF-8, so not searched in full: a.txt.]"
 
 
 async def test_max_output_counts_bytes_in_any_script(team, workspace):
