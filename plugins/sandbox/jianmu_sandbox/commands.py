@@ -13,7 +13,7 @@ from typing import BinaryIO, TypedDict
 
 import psutil  # type: ignore[import-untyped]
 
-from jianmu_sandbox import bubblewrap
+from jianmu_sandbox import bubblewrap, seccomp
 from jianmu_sandbox.errors import NoIsolationError, SandboxError
 from jianmu_sandbox.policy import Policy
 
@@ -105,8 +105,10 @@ async def run(
     with contextlib.ExitStack() as stack:
         words, descriptors = bubblewrap.options(policy, roots, stack)
         # Options go in a file because they hold variables, which `ps` would show to everyone.
-        status, options = (stack.enter_context(_memory_file()) for _ in range(2))
-        words += ["--json-status-fd", str(status.fileno())]
+        status, options, rules = (stack.enter_context(_memory_file()) for _ in range(3))
+        rules.write(seccomp.program())
+        rules.seek(0)
+        words += ["--json-status-fd", str(status.fileno()), "--seccomp", str(rules.fileno())]
         options.write(b"".join(os.fsencode(word) + b"\0" for word in words))
         options.seek(0)
         transport, running = await loop.subprocess_exec(
@@ -114,7 +116,7 @@ async def run(
             *(executable, "--args", str(options.fileno()), *bubblewrap.limited(policy, command)),
             stdin=asyncio.subprocess.DEVNULL,
             env={},
-            pass_fds=[*descriptors, status.fileno(), options.fileno()],
+            pass_fds=[*descriptors, status.fileno(), options.fileno(), rules.fileno()],
             # With no terminal, the command cannot type into ours.
             start_new_session=True,
         )

@@ -92,6 +92,27 @@ async def test_only_the_workspace_and_scratch_space_can_be_written(open_sandbox,
         assert (await sandbox.run(writable))["stdout"].split() == expected
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.chmod('old', {mode})",
+        "os.chmod('old', {mode}, dir_fd=os.open('.', os.O_RDONLY))",
+        "os.fchmod(os.open('old', os.O_RDONLY), {mode})",
+        "os.open('new', os.O_CREAT, {mode})",
+        "os.open('.', os.O_TMPFILE | os.O_WRONLY, {mode})",
+        "os.mknod('new', {mode})",
+    ],
+)
+async def test_a_command_can_make_no_setuid_or_setgid_file(code, open_sandbox, workspace):
+    sandbox = open_sandbox(python=True)
+    sandbox.write("old", "")
+    for mode in (0o4755, 0o2755):
+        result = await sandbox.run(python(f"import os; {code.format(mode=mode)}"))
+        assert "PermissionError" in result["stderr"]
+    assert not any(each.stat().st_mode & 0o6000 for each in workspace.iterdir())
+    assert (await sandbox.run(python(f"import os; {code.format(mode=0o755)}")))["exit_code"] == 0
+
+
 async def test_a_runaway_command_is_ended_with_all_that_it_started(open_sandbox, sleeper):
     sleep, count = sleeper
     command = f"trap '' TERM; setsid {sleep} & while :; do {sleep}; done"
