@@ -398,6 +398,11 @@ class AgentRuntime(RuntimeBase):
         return self._session(reading=True).liveness.activity()
 
     @property
+    def session_uid(self) -> str | None:
+        """What tells the session from others of its name. None if Jianmu 0.1.0 began it."""
+        return (self._open_session or self._session()).journal.uid
+
+    @property
     def times_closed(self) -> int:
         """How often the session had been closed when this runtime opened it. A crash is not one."""
         return self._session(reading=True).journal.times_closed

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,7 @@ class Journal:
         self._session = session
         self._owned = owned
         self.has_records = meta is not None
+        self.uid: str | None = os.urandom(8).hex() if meta is None else meta.get("uid")
         meta = meta or {}
         self.created_at: float = meta.get("created_at") or time.time()
         self.times_closed: int = meta.get("closed", 0)
@@ -257,6 +259,7 @@ class Journal:
         batch.writes[layout.META] = dumps(
             {
                 "format": layout.FORMAT,
+                "uid": self.uid,
                 "created_at": self.created_at,
                 "closed": self.times_closed + self.is_last,
                 "seq": self.seq,

@@ -18,10 +18,10 @@ class SandboxToolProvider:
         """No tools, unless the agent has a sandbox."""
         if (profile.metadata.get("constraints") or {}).get("sandbox") is None:
             return []
-        from jianmu_sandbox.policy import stored_policy
+        from jianmu_sandbox.policy import rights_of
         from jianmu_sandbox.tools import tools_for
 
-        return tools_for(stored_policy(self._runtime, profile))
+        return tools_for(rights_of(self._runtime, profile))
 
 
 @hookimpl

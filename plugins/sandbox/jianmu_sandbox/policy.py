@@ -41,12 +41,19 @@ class Policy:
     max_file_size: int = 256 * 2**20
 
     @classmethod
-    def of(cls, spec: SandboxSpec, base: Path, session_id: str, parent: Policy | None) -> Policy:
+    def of(
+        cls,
+        spec: SandboxSpec,
+        base: Path,
+        session_id: str,
+        parent: Policy | None,
+        session_uid: str | None = None,
+    ) -> Policy:
         """Fill in *spec*, whose paths are relative to *base*, and keep it within *parent*."""
         given = spec.model_dump(exclude_none=True)
         if spec.workspace is not None or parent is None:
             path = str(spec.workspace or _DEFAULT_WORKSPACE)
-            given["workspace"] = _real(base, path.replace("{session}", _folder_name(session_id)))
+            given["workspace"] = _real(base, _filled_in(path, session_id, session_uid))
         if spec.mounts is not None:
             given["mounts"] = tuple(_real(base, each) for each in spec.mounts)
         if spec.pass_env is not None:
@@ -111,11 +118,23 @@ def stored_policy(runtime: Any, profile: AgentProfile) -> dict[str, Any]:
         if profile.parent_id is not None:
             inherited = stored_policy(runtime, runtime.get_profile(profile.parent_id))
             parent = Policy.from_json(inherited, base) if inherited else None
-        policy = Policy.of(read_spec(given, "sandbox"), base, runtime.session_id, parent)
+        spec = read_spec(given, "sandbox")
+        policy = Policy.of(spec, base, runtime.session_id, parent, runtime.session_uid)
         project = base if runtime.options.project_dir else None
         kept = {"agent_id": profile.id, "policy": policy.to_json(project)}
         profile.metadata[METADATA_KEY] = kept
     return kept["policy"]  # type: ignore[no-any-return]
+
+
+def rights_of(runtime: Any, profile: AgentProfile) -> dict[str, Any]:
+    """As much of the policy as decides an agent's tools.
+
+    Roles are checked with profiles of agents that do not exist, which must open no session.
+    """
+    if profile.parent_id is not None or METADATA_KEY in profile.metadata:
+        return stored_policy(runtime, profile)
+    spec = read_spec(profile.metadata["constraints"]["sandbox"], "sandbox")
+    return Policy.of(spec, base_dir(runtime), runtime.session_id, None).to_json(None)
 
 
 def base_dir(runtime: Any) -> Path:
@@ -125,6 +144,16 @@ def base_dir(runtime: Any) -> Path:
 
 def _real(base: Path, path: str | Path) -> Path:
     return Path(os.path.realpath(base / Path(path).expanduser()))
+
+
+def _filled_in(path: str, session_id: str, session_uid: str | None) -> str:
+    """A name comes back in another store, or after a deletion, so it is not enough for a folder.
+
+    A session from before there were uids has its files under its bare name.
+    """
+    name = _folder_name(session_id)
+    own = name if session_uid is None else f"{name}.{session_uid}"
+    return path.replace("{session}", own).replace("{session_name}", name)
 
 
 def _folder_name(session_id: str) -> str:

@@ -19,7 +19,7 @@ class SandboxSpec(Section):
     """The value of `Constraints.sandbox`. What is left out is the parent's, or else the default."""
 
     workspace: Path | None = None
-    """The one folder that the agent may use. `{session}` in it stands for the session's name."""
+    """The one folder that the agent may use. `{session}` in it is unique to the session."""
     enabled: bool | None = None
     read_only: bool | None = None
     commands: bool | None = None
