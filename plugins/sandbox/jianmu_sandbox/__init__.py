@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         NotUtf8Error,
         OutsideSandboxError,
         SandboxError,
+        UnsafeFolderError,
     )
     from jianmu_sandbox.policy import Policy
     from jianmu_sandbox.sandbox import Sandbox
@@ -25,6 +26,7 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "SandboxSpec",
+    "UnsafeFolderError",
 ]
 
 _MODULES = {
@@ -36,6 +38,7 @@ _MODULES = {
     "Sandbox": "sandbox",
     "SandboxError": "errors",
     "SandboxSpec": "spec",
+    "UnsafeFolderError": "errors",
 }
 
 __getattr__ = lazy_names(__name__, _MODULES)

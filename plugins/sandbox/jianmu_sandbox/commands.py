@@ -13,15 +13,18 @@ from typing import BinaryIO, TypedDict
 
 import psutil  # type: ignore[import-untyped]
 
-from jianmu_sandbox import bubblewrap, seccomp
+from jianmu_sandbox import bubblewrap, seccomp, survey
 from jianmu_sandbox.errors import NoIsolationError, SandboxError
+from jianmu_sandbox.paths import explained
 from jianmu_sandbox.policy import Policy
+from jianmu_sandbox.private import Private
 
 MAX_COMMAND_BYTES = 100_000
 """Linux refuses an argument of more than 128 KiB."""
 RUNAWAY_OUTPUT = 16 * 2**20
 _WATCH_INTERVAL = 0.1
 _SHORTEST_SECRET = 6
+_NOTES_SHOWN = 10
 
 
 class CommandResult(TypedDict):
@@ -95,15 +98,34 @@ async def run(
     program: str,
     policy: Policy,
     roots: Mapping[PurePosixPath, Path],
+    private: Private,
     command: list[str],
     timeout: float,
 ) -> CommandResult:
     """Run *command* under the bubblewrap that *program* names."""
     _check(command)
     executable = bubblewrap.find_bubblewrap(program)
+    with explained("."):
+        guarded = await asyncio.to_thread(survey.before, policy, roots, private)
+    view = bubblewrap.View(roots, list(guarded), private.folders())
+    try:
+        result = await _isolated(executable, policy, view, command, timeout)
+    finally:
+        with explained("."):
+            # The sweep must happen even if the call is cancelled while it waits for a thread.
+            notes = await asyncio.shield(
+                asyncio.to_thread(survey.after, policy, set(guarded.values()))
+            )
+    result["stderr"] += "".join(notes[:_NOTES_SHOWN])
+    return result
+
+
+async def _isolated(
+    executable: str, policy: Policy, view: bubblewrap.View, command: list[str], timeout: float
+) -> CommandResult:
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as stack:
-        words, descriptors = bubblewrap.options(policy, roots, stack)
+        words, descriptors = bubblewrap.options(policy, view, stack)
         # Options go in a file because they hold variables, which `ps` would show to everyone.
         status, options, rules = (stack.enter_context(_memory_file()) for _ in range(3))
         rules.write(seccomp.program())

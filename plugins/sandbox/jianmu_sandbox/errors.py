@@ -11,6 +11,10 @@ class OutsideSandboxError(SandboxError, NotAllowedError):
     """A path, an action or a child's settings go beyond what the sandbox allows."""
 
 
+class UnsafeFolderError(OutsideSandboxError):
+    """A workspace, a mount or a skill's folder holds something that agents must not reach."""
+
+
 class NotUtf8Error(SandboxError):
     """A file that was to be read or edited as text is in another encoding, or is binary."""
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from jianmu_sandbox.paths import Place, opened_folder
+from jianmu_sandbox.private import STATE_FOLDER
 
 MAX_DEPTH = 64
 _NOT_ENTERED = frozenset({".git", ".hg", ".venv", "__pycache__", "node_modules"})
@@ -57,6 +58,8 @@ def walk(start: Place, depth: int = MAX_DEPTH) -> Iterator[tuple[Place, os.stat_
     try:
         names = sorted(os.listdir(descriptor))  # noqa: PTH208
         for name in names:
+            if name.casefold() == STATE_FOLDER:
+                continue
             # An entry that has gone, or a folder that is closed to us, does not end the walk.
             with contextlib.suppress(OSError):
                 status = os.stat(name, dir_fd=descriptor, follow_symlinks=False)

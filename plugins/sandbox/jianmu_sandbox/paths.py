@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
@@ -20,6 +21,9 @@ WORKSPACE = PurePosixPath("/workspace")
 SKILLS = PurePosixPath("/skills")
 MAX_PATH_LENGTH = 4096
 _MAX_LINKS = 40
+
+FileId = tuple[int, int]
+"""A file's device and inode, which all its names share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +78,35 @@ def _split(
         if path.is_relative_to(folder):
             return name, list(reversed(path.relative_to(folder).parts))
     return None, []
+
+
+def trail(path: Path) -> Iterator[Path]:
+    """Where each link on the way to the absolute *path* really is, and then where it ends.
+
+    Whoever can change any of these decides what *path* names.
+    """
+    here, ahead, links = Path(path.anchor), list(reversed(path.parts[1:])), 0
+    while ahead and links <= _MAX_LINKS:
+        part = ahead.pop()
+        step = here.parent if part == ".." else here / part
+        if (target := _link_target(step)) is None:
+            here = step
+        else:
+            yield step
+            links += 1
+            ahead += reversed(target.parts)
+    yield here
+
+
+def linked_files(paths: Iterable[Path]) -> set[FileId]:
+    """The ordinary files among *paths* that have more than one name."""
+    found = set()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                found.add((status.st_dev, status.st_ino))
+    return found
 
 
 def _link_target(path: Path) -> Path | None:

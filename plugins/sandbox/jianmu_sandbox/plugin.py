@@ -18,7 +18,7 @@ class SandboxToolProvider:
         """No tools, unless the agent has a sandbox."""
         if (profile.metadata.get("constraints") or {}).get("sandbox") is None:
             return []
-        from jianmu_sandbox.policy import rights_of
+        from jianmu_sandbox.agents import rights_of
         from jianmu_sandbox.tools import tools_for
 
         return tools_for(rights_of(self._runtime, profile))
@@ -32,21 +32,22 @@ def jianmu_tool_providers(runtime: Any, config: Mapping[str, Any]) -> list[Sandb
     for name, role in runtime.roles.items():
         constraints = getattr(role, "constraints", None)
         if constraints is not None and (given := Constraints.of(constraints).sandbox) is not None:
-            from jianmu_sandbox.spec import read_spec
+            from jianmu_sandbox.agents import check_role
 
-            read_spec(given, "roles", name, "sandbox")
+            check_role(runtime, name, given)
     return [SandboxToolProvider(runtime)]
 
 
 @hookimpl
 def jianmu_sandbox(runtime: Any, profile: AgentProfile, config: Mapping[str, Any]) -> Any:
     """Make `ctx.sandbox`."""
-    from jianmu_sandbox.policy import Policy, base_dir, stored_policy
+    from jianmu_sandbox.agents import base_dir, private_of, stored_policy
+    from jianmu_sandbox.policy import Policy
     from jianmu_sandbox.sandbox import Sandbox
 
     base, program = base_dir(runtime), _bubblewrap(config)
     policy = Policy.from_json(stored_policy(runtime, profile), base)
-    return Sandbox(policy, str(base / program) if "/" in program else program)
+    return Sandbox(policy, str(base / program) if "/" in program else program, private_of(runtime))
 
 
 def _bubblewrap(config: Mapping[str, Any]) -> str:

@@ -10,14 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from jianmu_core import AgentProfile
 from jianmu_sandbox.errors import OutsideSandboxError
-from jianmu_sandbox.spec import SandboxSpec, read_spec
-
-METADATA_KEY = "jianmu_sandbox"
+from jianmu_sandbox.spec import SandboxSpec
 
 _DEFAULT_WORKSPACE = ".jianmu/workspaces/{session}"
-_RIGHTS = ("enabled", "commands", "network", "python")
+_RIGHTS = ("enabled", "write_git", "commands", "network", "python")
 _LIMITS = ("timeout", "memory", "max_processes", "max_output", "max_file_size")
 
 
@@ -39,6 +36,7 @@ class Policy:
     max_processes: int = 256
     max_output: int = 32 * 2**10
     max_file_size: int = 256 * 2**20
+    write_git: bool = False
 
     @classmethod
     def of(
@@ -102,44 +100,9 @@ class Policy:
         return cls(**stored | converted)
 
 
-def stored_policy(runtime: Any, profile: AgentProfile) -> dict[str, Any]:
-    """An agent's policy as JSON. It is empty if the agent has no sandbox.
-
-    It is worked out when the agent is spawned and kept in its profile. So the parent's policy
-    already holds those of all ancestors, and killing an ancestor widens nothing.
-    """
-    given = (profile.metadata.get("constraints") or {}).get("sandbox")
-    if given is None:
-        return {}
-    kept = profile.metadata.get(METADATA_KEY)
-    # Metadata that was copied from another agent does not count.
-    if kept is None or kept.get("agent_id") != profile.id:
-        base, parent = base_dir(runtime), None
-        if profile.parent_id is not None:
-            inherited = stored_policy(runtime, runtime.get_profile(profile.parent_id))
-            parent = Policy.from_json(inherited, base) if inherited else None
-        spec = read_spec(given, "sandbox")
-        policy = Policy.of(spec, base, runtime.session_id, parent, runtime.session_uid)
-        project = base if runtime.options.project_dir else None
-        kept = {"agent_id": profile.id, "policy": policy.to_json(project)}
-        profile.metadata[METADATA_KEY] = kept
-    return kept["policy"]  # type: ignore[no-any-return]
-
-
-def rights_of(runtime: Any, profile: AgentProfile) -> dict[str, Any]:
-    """As much of the policy as decides an agent's tools.
-
-    Roles are checked with profiles of agents that do not exist, which must open no session.
-    """
-    if profile.parent_id is not None or METADATA_KEY in profile.metadata:
-        return stored_policy(runtime, profile)
-    spec = read_spec(profile.metadata["constraints"]["sandbox"], "sandbox")
-    return Policy.of(spec, base_dir(runtime), runtime.session_id, None).to_json(None)
-
-
-def base_dir(runtime: Any) -> Path:
-    """The folder that relative paths start from."""
-    return Path(runtime.options.project_dir or ".").resolve()
+def default_workspace(base: Path, session_id: str, session_uid: str | None) -> Path:
+    """The folder of a session's agents whose settings name none."""
+    return _real(base, _filled_in(_DEFAULT_WORKSPACE, session_id, session_uid))
 
 
 def _real(base: Path, path: str | Path) -> Path:

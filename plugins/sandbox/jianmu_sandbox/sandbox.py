@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from jianmu_sandbox import files, text
+from jianmu_sandbox import files, guarded, text
+from jianmu_sandbox.admission import check_folders
 from jianmu_sandbox.errors import NotUtf8Error, OutsideSandboxError, SandboxError
 from jianmu_sandbox.paths import SKILLS, WORKSPACE, Place, explained, locate, opened_folder
 from jianmu_sandbox.policy import Policy
+from jianmu_sandbox.private import STATE_FOLDER, Private
 from jianmu_sandbox.spec import read_spec
 
 if TYPE_CHECKING:
@@ -30,9 +32,12 @@ class Sandbox:
     The file methods block, as suits a sync tool or effect, which runs in a thread.
     """
 
-    def __init__(self, policy: Policy, bubblewrap: str = "bwrap") -> None:
+    def __init__(
+        self, policy: Policy, bubblewrap: str = "bwrap", private: Private | None = None
+    ) -> None:
         self.policy = policy
         self._bubblewrap = bubblewrap
+        self._private = private or Private()
         self._roots = {WORKSPACE: policy.workspace}
 
     @classmethod
@@ -53,8 +58,10 @@ class Sandbox:
         given = Path(folder).absolute()
         # A link inside the workspace may be a command's work, so it is not followed.
         real = given if given.is_relative_to(self.workspace) and ".." not in given.parts else None
+        real = real or given.resolve()
+        self._private.check(f"folder of the skill {name!r}", real)
         # A new dict, since a tool in another thread may be reading the old one.
-        self._roots = {**self._roots, SKILLS / name: real or given.resolve()}
+        self._roots = {**self._roots, SKILLS / name: real}
         return str(SKILLS / name)
 
     def read_bytes(self, path: str, limit: int | None = None) -> bytes:
@@ -81,6 +88,10 @@ class Sandbox:
             place = self._locate(path)
             if self.policy.read_only or not place.in_workspace:
                 raise OutsideSandboxError(f"{path!r} is read-only.")
+            if names := _folded(place) & guarded.names(self.policy):
+                raise OutsideSandboxError(
+                    f"{path!r} is read-only: {min(names)} steers programs outside the sandbox."
+                )
             if place.real == self.workspace or path.endswith("/"):
                 raise SandboxError(f"{path!r} names a folder. Give a file's path.")
             data = content.encode() if isinstance(content, str) else content
@@ -131,19 +142,35 @@ class Sandbox:
             raise OutsideSandboxError("This sandbox runs no commands.")
         words = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
         seconds = self.policy.timeout if timeout is None else min(timeout, self.policy.timeout)
-        return await commands.run(self._bubblewrap, self.policy, self._roots, words, seconds)
+        return await commands.run(
+            self._bubblewrap, self.policy, self._roots, self._private, words, seconds
+        )
 
     def _prepare(self) -> None:
         if not self.policy.enabled:
             raise OutsideSandboxError("This agent's sandbox is turned off.")
+        check_folders(self.policy, self._private)
         with opened_folder(self.workspace, create=True):
             pass
 
     def _locate(self, path: str) -> Place:
         self._prepare()
-        return locate(path, self._roots)
+        place = locate(path, self._roots)
+        if STATE_FOLDER in _folded(place):
+            raise OutsideSandboxError(f"{path!r} is hidden: {STATE_FOLDER} holds sessions.")
+        return place
 
     def _open(self, place: Place) -> BinaryIO:
+        # Checked unopened: closing any descriptor of the store would drop this process's locks.
+        status = place.real.lstat()
+        if (
+            status.st_nlink > 1
+            and stat.S_ISREG(status.st_mode)
+            and (status.st_dev, status.st_ino) in self._private.linked()
+        ):
+            raise OutsideSandboxError(
+                f"{_printable(place)!r} is hidden: it is a hard link to a file of Jianmu's own."
+            )
         return files.open_file(place.real)
 
     def _walk(self, start: Place, pattern: str | None) -> Iterator[tuple[Place, os.stat_result]]:
@@ -205,6 +232,11 @@ def _glob_expression(pattern: str) -> str:
         return "|".join(glob.translate(f"**/{relative}", flags=flags)[0])
     except Exception as error:  # The error for too many alternatives has no public name.
         raise SandboxError(f"{pattern!r} is not a usable pattern: {error}.") from None
+
+
+def _folded(place: Place) -> set[str]:
+    """The names in a path, as a file system that ignores case would take them."""
+    return {name.casefold() for name in place.shown.parts}
 
 
 def _printable(place: Place) -> str:

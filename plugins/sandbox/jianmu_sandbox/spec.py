@@ -22,6 +22,8 @@ class SandboxSpec(Section):
     """The one folder that the agent may use. `{session}` in it is unique to the session."""
     enabled: bool | None = None
     read_only: bool | None = None
+    write_git: bool | None = None
+    """Whether a `.git` can be made or changed, and with it what git runs outside the sandbox."""
     commands: bool | None = None
     network: bool | None = None
     python: bool | None = None

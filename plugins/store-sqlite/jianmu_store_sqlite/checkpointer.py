@@ -21,6 +21,7 @@ class SqliteCheckpointer:
         if keep < 1:
             raise ConfigError(f"keep must be 1 or more, not {keep}.")
         self._database = Database(path)
+        self.path = self._database.path
         self._keep = keep
 
     def save_checkpoint(self, thread_id: str, checkpoint: dict[str, Any]) -> None:

@@ -133,6 +133,7 @@ async def test_no_line_of_descent_ever_widens_a_sandbox(team):
     chance = random.Random(7)
     choices = {
         **dict.fromkeys(("enabled", "read_only", "commands", "network", "python"), (True, False)),
+        "write_git": (True, False),
         **dict.fromkeys(
             ("timeout", "memory", "max_processes", "max_output", "max_file_size"), (5, 50, 500)
         ),

@@ -14,7 +14,8 @@ def test_files_are_written_read_listed_and_searched(sandbox, workspace):
     sandbox.write("src/笔记 1.py", "a = 1\nb = 'Two'\n")
     sandbox.write("src/deep/c.py", "two\n")
     sandbox.write("picture.bin", b"\0two")
-    sandbox.write(".git/objects/x.py", "two")
+    (workspace / ".git").mkdir()
+    (workspace / ".git/x.py").write_text("two")
     assert (workspace / "src/笔记 1.py").read_text() == sandbox.read_text(
         "/workspace/src/笔记 1.py"
     )

@@ -10,7 +10,7 @@ roles:
     skills_dir: ./skills
     can_create: [roamer]
     sandbox: {workspace: ./work, timeout: 30, memory: 256MB}
-  roamer: {sandbox: .}
+  roamer: {sandbox: ./other}
 """
 
 
