@@ -52,6 +52,9 @@ class Timing:
 
     def delay_of(self, call: Call) -> float:
         """The seconds for which the next outcome should still be kept back."""
+        return self._delay_for_pace(call) or self._delay_for_timers(call)
+
+    def _delay_for_pace(self, call: Call) -> float:
         at = bisect.bisect_left(self._unprompted, call.handed_at)
         if at == len(self._unprompted):
             return 0.0
@@ -62,7 +65,7 @@ class Timing:
         delay = min(self._first_pace(call) - self._now(), to_be_in_step) - _AT_ONCE
         return max(delay, 0.0)
 
-    def delay_for_timers(self, call: Call) -> float:
+    def _delay_for_timers(self, call: Call) -> float:
         """The seconds until the node's next timer, if that had fired before *call*'s outcome.
 
         A timer that ends an `asyncio.wait` cancels no call, so only its time shows that it fired.

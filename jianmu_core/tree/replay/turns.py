@@ -184,8 +184,6 @@ class Turns:
             self._wait_for_node(replay)
         elif self._timing is not None and (delay := self._timing.delay_of(first)):
             self._set_alarm(delay, self.moved)
-        elif self._timing is not None and (delay := self._timing.delay_for_timers(first)):
-            self._set_alarm(delay, self.moved)
         else:
             is_backlog = first.cancelled and len(self._cancelled_again) > _BACKLOG
             self._hand_next()
