@@ -17,6 +17,7 @@ STORES = ["sqlite", "memory", "postgres"]
 PLUGIN_KINDS = ["store", "checkpointer", "tools", "context", "role", "sink"]
 KERNEL_AND_KIT = ["jianmu-core", "jianmu-store-memory", "jianmu-store-sqlite", "jianmu-testing"]
 KERNEL_TESTS = [
+    "tests/api",
     "tests/core",
     "tests/cli/test_new_plugin.py",
     "tests/plugins/testing/test_simulate.py",
@@ -146,12 +147,19 @@ def types(session: nox.Session) -> None:
     session.run("mypy", *session.posargs)
 
 
+@nox.session(default=False)
+def marks(session: nox.Session) -> None:
+    """Removing any one of the marks that save an agent fails a test."""
+    _sync(session)
+    session.run("python", "-m", "tests.architecture.remove_marks")
+
+
 @nox.session(python=PYTHONS)
 @nox.parametrize("store", STORES, ids=STORES)
 def tests(session: nox.Session, store: str) -> None:
     """The whole suite on SQLite, and the kernel's tests on each other store."""
     _sync(session)
-    paths = [] if store == "sqlite" else ["tests/core", "tests/crash"]
+    paths = [] if store == "sqlite" else ["tests/api", "tests/core", "tests/crash", "tests/replay"]
     _pytest(session, f"--stores={store}", *paths)
 
 
@@ -248,9 +256,8 @@ def scaffolds(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Check the generated pages, and build the site in site/. `-- --write` regenerates them."""
+    """Build the site in site/, and check that its API reference has every public name."""
     _sync(session, "--only-group=docs")
-    session.run("python", "docs/tools/generate.py", *session.posargs)
     session.run("mkdocs", "build", "--strict", "--config-file", "docs/tools/mkdocs.yml")
 
 

@@ -1,11 +1,15 @@
 """Jianmu: durable teams of agents. Each agent is a behaviour tree with a mailbox.
 
-Everything that programs and plugins may use is importable from here, from `jianmu_core.config`,
-from `jianmu_core.stores` and from `jianmu_core.cli.kit`.
+Everything that programs and plugins may use is importable from here, or from `config`, `stores`,
+`providers`, `worker` and `cli.kit`.
 """
 
-from jianmu_core.client import Client, connect
+from jianmu_core.api.client import Client, connect
+from jianmu_core.api.runtime import AgentRuntime
+from jianmu_core.api.team import AgentTeam
+from jianmu_core.contracts.checks import check_count, check_seconds
 from jianmu_core.contracts.errors import (
+    ANYWHERE,
     ApprovalDeniedError,
     AskCycleError,
     AskError,
@@ -76,41 +80,50 @@ from jianmu_core.contracts.profiles import (
     AgentStatus,
     BudgetSpec,
     Constraints,
+    SpawnOptions,
 )
-from jianmu_core.contracts.stores import CheckpointerProtocol, EnvelopeStoreProtocol, MessageStore
+from jianmu_core.contracts.stores import (
+    CheckpointerProtocol,
+    EnvelopeStoreProtocol,
+    MessageStore,
+    checked_store,
+)
 from jianmu_core.contracts.tools import Approval, Tool, ToolContext, ToolProvider, ToolSet
 from jianmu_core.contracts.values import MAX_VALUE_SIZE, json_value
-from jianmu_core.hookspecs import hookimpl
-from jianmu_core.lazy import lazy_names
-from jianmu_core.plugins import PluginInfo, discover, open_store
-from jianmu_core.reading import AgentInfo, NodeInfo
-from jianmu_core.runtime.access import TeamAccess
-from jianmu_core.runtime.events import InMemoryEventBus, RuntimeEvent, RuntimeEventBus
-from jianmu_core.runtime.explain import Explanation, Wait
-from jianmu_core.runtime.front import AgentRuntime
-from jianmu_core.runtime.host import Host as AgentHost
-from jianmu_core.runtime.jobs import RunResult
-from jianmu_core.runtime.liveness import Activity
-from jianmu_core.runtime.options import RuntimeOptions
-from jianmu_core.runtime.telemetry import TelemetryHub
-from jianmu_core.team import AgentTeam, AgentTeamDefaults
-from jianmu_core.tools import tool
+from jianmu_core.extensions.hookspecs import hookimpl
+from jianmu_core.extensions.lazy import lazy_names
+from jianmu_core.extensions.options import Options, RuntimeOptions
+from jianmu_core.extensions.parts import AgentTeamDefaults
+from jianmu_core.extensions.plugins import PluginInfo, Plugins, discover, open_store
+from jianmu_core.extensions.roles import checked_role
+from jianmu_core.extensions.telemetry import TelemetryHub
+from jianmu_core.extensions.tools import tool
+from jianmu_core.runtime.calls.access import TeamAccess
+from jianmu_core.runtime.outside.jobs import RunResult
+from jianmu_core.runtime.outside.liveness import Activity
+from jianmu_core.runtime.outside.watch import WAITING_LOGGER
+from jianmu_core.storage.events import InMemoryEventBus, RuntimeEvent, RuntimeEventBus
+from jianmu_core.storage.explain import Explanation, Wait
+from jianmu_core.storage.reading import AgentInfo, NodeInfo
 from jianmu_core.tree.actions import SendMessage, SpawnAgent
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.nodes import AsyncBehaviour, AsyncNode, Node, Status
 from jianmu_core.tree.replay.call import CallOutcome
 from jianmu_core.tree.roles import FunctionalRole, FunctionRole, role
 from jianmu_core.tree.runner import ReactiveRunner
-from jianmu_core.tree.schema import Action
-from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.runtime_view import AgentHost, RuntimeView
+from jianmu_core.tree.state.manager import StateManager
+from jianmu_core.tree.state.schema import Action
 from jianmu_core.tree.waiting import WaitForever, WaitMessage
 from jianmu_core.version import __version__
 
 __all__ = [
+    "ANYWHERE",
     "EVENT_TYPES",
     "MAX_VALUE_SIZE",
     "RUNTIME",
     "USER",
+    "WAITING_LOGGER",
     "Action",
     "Activity",
     "AgentEvent",
@@ -170,9 +183,11 @@ __all__ = [
     "Node",
     "NodeInfo",
     "NotAllowedError",
+    "Options",
     "OwnershipLostError",
     "PluginError",
     "PluginInfo",
+    "Plugins",
     "ReactiveRunner",
     "ReplayError",
     "RunContext",
@@ -181,10 +196,12 @@ __all__ = [
     "RuntimeEvent",
     "RuntimeEventBus",
     "RuntimeOptions",
+    "RuntimeView",
     "SendMessage",
     "SessionOwnedError",
     "SetupError",
     "SpawnAgent",
+    "SpawnOptions",
     "StalledError",
     "StateConflictError",
     "StateManager",
@@ -208,6 +225,10 @@ __all__ = [
     "WaitMessage",
     "WaitTimeoutError",
     "__version__",
+    "check_count",
+    "check_seconds",
+    "checked_role",
+    "checked_store",
     "connect",
     "describe_error",
     "discover",

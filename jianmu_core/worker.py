@@ -9,16 +9,20 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, Protocol, runtime_checkable
 
-from jianmu_core.contracts.errors import (
+from jianmu_core import (
+    AgentRuntime,
     ConfigError,
+    MessageStore,
     OwnershipLostError,
     SessionOwnedError,
     StoreError,
+    check_count,
+    check_seconds,
+    checked_store,
+    describe_error,
 )
-from jianmu_core.contracts.failures import describe_error
-from jianmu_core.contracts.stores import MessageStore
-from jianmu_core.runtime.front import AgentRuntime
-from jianmu_core.runtime.options import check_seconds
+
+__all__ = ["DEFAULT_LINGER", "DEFAULT_MAX_SESSIONS", "WorkQueue", "Worker"]
 
 DEFAULT_MAX_SESSIONS = 100
 DEFAULT_LINGER = 1.0
@@ -126,10 +130,10 @@ class Worker:
         linger: float = DEFAULT_LINGER,
         **options: Any,
     ) -> None:
-        if not hasattr(store, "own"):
+        if isinstance(store, str):
             raise ConfigError("A worker takes a store object. open_store(url) gives one.")
-        if type(max_sessions) is not int or max_sessions < 1:
-            raise ConfigError(f"max_sessions must be a whole number from 1 up, not {max_sessions}.")
+        checked_store(store)
+        check_count("max_sessions", max_sessions)
         check_seconds("linger", linger)
         if "session_id" in options or options.get("auto_start") is False:
             raise ConfigError("A worker chooses session_id itself, and needs auto_start.")

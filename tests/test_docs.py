@@ -14,6 +14,9 @@ from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+QUOTED_FILE = re.compile(
+    r"^<!-- source: (\S+) -->\n+(?:```\w+\n(.*?)^```$)?", re.MULTILINE | re.DOTALL
+)
 RUNNER = """
 import ast, asyncio, sys
 source = open(sys.argv[1], encoding="utf-8").read()
@@ -68,6 +71,14 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_a_block_that_names_its_source_is_that_file():
+    pages = (page.read_text(encoding="utf-8") for page in PAGES)
+    quotes = [quote for text in pages for quote in QUOTED_FILE.findall(text)]
+    assert quotes
+    for path, code in quotes:
+        assert code == (ROOT / path).read_text(encoding="utf-8"), f"Copy {path} into its page."
 
 
 def test_the_configuration_reference_has_every_key_and_the_true_defaults():

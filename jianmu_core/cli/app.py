@@ -13,11 +13,9 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import JianmuError, Plugins, __version__, discover
 from jianmu_core.cli import check, init, list_plugins, new_plugin, operate, run, worker
 from jianmu_core.cli.kit import Exit, Interrupted, exit_code_of, say
-from jianmu_core.contracts.errors import JianmuError
-from jianmu_core.plugins import Plugins, discover
-from jianmu_core.version import __version__
 
 DEBUG_VARIABLE = "JIANMU_DEBUG"
 

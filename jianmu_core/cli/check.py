@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import AgentRuntime, Wait
 from jianmu_core.cli import kit
-from jianmu_core.runtime.explain import Wait
-from jianmu_core.runtime.front import AgentRuntime
 
 
 def check(
@@ -22,7 +21,8 @@ def check(
     loaded = kit.load_project(project)
     options = loaded.options()
     with loaded.at():
-        AgentRuntime(**{**options, "store": None})
+        without_store: dict[str, Any] = {**options, "store": None}
+        AgentRuntime(**without_store)
     names: list[str] = []
     found: list[tuple[str, Wait]] = []
     if store or loaded.store_url or kit.default_store_file(loaded).exists():

@@ -10,11 +10,9 @@ import sys
 import threading
 from collections.abc import Callable
 
+from jianmu_core import AgentRuntime, Approval, UnknownNameError
 from jianmu_core.cli.kit import plain, safe, say
 from jianmu_core.cli.progress import Progress
-from jianmu_core.contracts.errors import UnknownNameError
-from jianmu_core.contracts.tools import Approval
-from jianmu_core.runtime.front import AgentRuntime
 
 _POLL = 0.1
 _STDERR = 2

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from jianmu_core import ConfigError
 from jianmu_core.cli import kit
-from jianmu_core.contracts.errors import ConfigError
 
 _PLAIN_YAML = """\
 entry: boss

@@ -18,22 +18,48 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from jianmu_core.contracts.errors import (
+from jianmu_core import (
     ConfigError,
     HaltError,
     JianmuError,
+    MessageStore,
     PluginError,
     StalledError,
     StoreError,
     UnstorableError,
+    json_value,
+    open_store,
     unknown_name,
 )
-from jianmu_core.contracts.stores import MessageStore
-from jianmu_core.contracts.values import json_value
-from jianmu_core.plugins import open_store
 
 if TYPE_CHECKING:
     from jianmu_core.config import Project
+
+__all__ = [
+    "GENERATED_ID",
+    "Exit",
+    "Interrupted",
+    "JsonOption",
+    "ModelOption",
+    "ProjectArgument",
+    "ProjectOption",
+    "SessionOption",
+    "StoreOption",
+    "command_line",
+    "default_store_file",
+    "existing_session",
+    "exit_code_of",
+    "load_project",
+    "one_line",
+    "opened_store",
+    "plain",
+    "print_json",
+    "run_until_signal",
+    "safe",
+    "say",
+    "short_names",
+    "store_url",
+]
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import typer
 
+from jianmu_core import discover
 from jianmu_core.cli import kit
-from jianmu_core.plugins import discover
 
 
 def plugins(as_json: kit.JsonOption = False) -> None:

@@ -13,9 +13,7 @@ from typing import Annotated
 
 import typer
 
-from jianmu_core.contracts.errors import ConfigError
-from jianmu_core.plugins import discover
-from jianmu_core.version import __version__
+from jianmu_core import ConfigError, __version__, discover
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _LONGEST_NAME = 40

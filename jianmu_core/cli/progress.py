@@ -10,10 +10,8 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from jianmu_core import USER, AgentEvent, AgentRuntime
 from jianmu_core.cli.kit import one_line, safe, say, short_names
-from jianmu_core.contracts.events import AgentEvent
-from jianmu_core.contracts.messages import USER
-from jianmu_core.runtime.front import AgentRuntime
 
 _LINES_A_SECOND = 20
 _LINES_HELD_BACK = 200

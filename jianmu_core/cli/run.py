@@ -15,14 +15,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import typer
 
+from jianmu_core import (
+    WAITING_LOGGER,
+    AgentTeam,
+    ConfigError,
+    JianmuError,
+    MessageStore,
+    RunResult,
+    connect,
+    unknown_name,
+)
 from jianmu_core.cli import kit
 from jianmu_core.cli.deciding import decide_approvals
 from jianmu_core.cli.progress import Progress
-from jianmu_core.client import connect
-from jianmu_core.contracts.errors import ConfigError, JianmuError, unknown_name
-from jianmu_core.contracts.stores import MessageStore
-from jianmu_core.runtime.watch import WAITING_LOGGER
-from jianmu_core.team import AgentTeam
 
 if TYPE_CHECKING:
     from jianmu_core.config import Project
@@ -133,7 +138,7 @@ def resume(
             agent_id = key.split(" ", 2)[2]
             return agent_id, (await team.ask(None, to_agent_id=agent_id, dedupe_key=key)).content
         agent_ids = agent_ids or [_first_agent(team)]
-        results = await asyncio.gather(*map(team.wait, agent_ids))
+        results: list[RunResult] = await asyncio.gather(*map(team.wait, agent_ids))
         return agent_ids[0], results[0].output
 
     with _Invocation(project, store, model, as_json, quiet, session or "").reported() as call:
@@ -179,7 +184,7 @@ def ask(
 
 async def _last_question(team: AgentTeam) -> str | None:
     """The dedupe key of the latest `jianmu ask`, whose reply `resume` then prints."""
-    keys = (await team.runtime._committed()).outside.ask_keys()
+    keys = await team.ask_keys()
     return next((key for key in reversed(keys) if key.startswith(f"{_QUESTION} ")), None)
 
 

@@ -17,9 +17,9 @@ from typing import Annotated
 
 import typer
 
+from jianmu_core import ConfigError
 from jianmu_core.cli import kit
-from jianmu_core.contracts.errors import ConfigError
-from jianmu_core.worker import DEFAULT_LINGER, DEFAULT_MAX_SESSIONS, Worker, logger
+from jianmu_core.worker import DEFAULT_LINGER, DEFAULT_MAX_SESSIONS, Worker
 
 _REQUEST_TIMEOUT = 5.0
 _THREAD_GRACE = 2.0
@@ -53,7 +53,7 @@ def worker(
             "No other process can reach a store in memory, so this worker would never get work. "
             "Pass --store with a SQLite file or a PostgreSQL URL."
         )
-    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.getLogger("jianmu.worker").setLevel(logging.DEBUG if verbose else logging.INFO)
     with (
         kit.opened_store(project, store, create=True) as opened,
         loaded.at(),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from jianmu_core.contracts.errors import ConfigError, unknown_name
 
 Trigger = Literal["once", "message", "always"]
+SpawnMode = Literal["detached", "attached"]
 
 
 class AgentStatus(StrEnum):
@@ -82,6 +83,23 @@ class AgentProfile:
     task: Any = None
     budget: BudgetSpec | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class AgentOptions(TypedDict, total=False):
+    """The keywords that `ctx.spawn` passes on to `AgentRuntime.spawn`."""
+
+    parent_id: str | None
+    constraints: Constraints | BudgetSpec | Mapping[str, Any] | None
+    groups: Iterable[str]
+    topics: Iterable[str]
+    state: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+
+
+class SpawnOptions(AgentOptions, total=False):
+    """The keywords that `run` and `start` pass on to `AgentRuntime.spawn`."""
+
+    mode: SpawnMode
 
 
 @runtime_checkable

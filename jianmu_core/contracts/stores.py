@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from jianmu_core.contracts.errors import SessionOwnedError
+from jianmu_core.contracts.errors import ConfigError, SessionOwnedError
 
 Record = tuple[str, bytes]
 
@@ -144,3 +144,15 @@ def owned_error(session_id: str) -> SessionOwnedError:
 
 
 EnvelopeStoreProtocol = MessageStore
+
+
+def checked_store(store: Any) -> MessageStore:
+    """Refuse an object that is not a store, and name what it lacks."""
+    if missing := [
+        name for name in vars(MessageStore) if name[0] != "_" and not hasattr(store, name)
+    ]:
+        raise ConfigError(
+            f"store must be a URL, such as 'sqlite:///team.db', or a MessageStore. This "
+            f"{type(store).__name__} lacks {', '.join(missing)}."
+        )
+    return store  # type: ignore[no-any-return]

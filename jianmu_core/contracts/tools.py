@@ -6,19 +6,23 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol
+
+from typing_extensions import TypeVar
 
 from jianmu_core.contracts.profiles import AgentProfile
 
+Deps = TypeVar("Deps", default=Any)
+
 
 @dataclass(slots=True)
-class ToolContext:
-    """What a tool's `ctx` parameter receives."""
+class ToolContext(Generic[Deps]):
+    """What a tool's `ctx` parameter receives. `ToolContext[MyDeps]` gives `deps` its type."""
 
     agent_id: str
     idempotency_key: str
     """The same for every attempt at one call. Pass it to services that accept one."""
-    deps: Any = None
+    deps: Deps = None  # type: ignore[assignment]
     sandbox: Any = None
     team: Any = None
     """For an `inline` tool, the `TeamAccess` through which it acts as the agent."""

@@ -32,6 +32,7 @@ _MAX_INT_BITS = 14_000  # Python refuses to print an int of more than 4,300 digi
 _SIZE_OF_AN_ITEM = 4
 _SMALL = 16
 _SHORT_TEXT = MAX_VALUE_SIZE // (4 * _SMALL)
+_SCALARS = frozenset({str, int, bool, type(None)})
 _ONLY_TEXT = frozenset({str})
 
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
@@ -232,7 +233,7 @@ def _flat_copy(value: Any) -> Any:
     return value.copy()
 
 
-def json_value(value: Any, what: str = "The value", _rich: bool = False) -> Any:
+def json_value(value: Any, what: str = "The value") -> Any:
     """A private copy of *value* as pure JSON data. *what* names it in an error."""
     kind = type(value)
     if kind is str:
@@ -243,16 +244,20 @@ def json_value(value: Any, what: str = "The value", _rich: bool = False) -> Any:
             return copy
     elif (kind is int and value.bit_length() <= _MAX_INT_BITS) or value is None or kind is bool:
         return value
-    return _stored_form(value, what, _rich)
+    return _stored_form(value, what, rich=False)
 
 
 def state_value(value: Any, what: str = "The value", keep_class: KeepClass | None = None) -> Any:
     """Like `json_value`, but it keeps times, sets, tuples, bytes and the kernel's own types."""
     if keep_class is not None:
         return _stored_form(value, what, True, keep_class)
-    if type(value) in _MODEL_DATA:
+    kind = type(value)
+    if kind in _SCALARS:
+        return json_value(value, what)
+    if kind in _MODEL_DATA:
         return _model_data(value, what)
-    return json_value(value, what, True)
+    copy = _flat_copy(value) if kind is dict or kind is list else None
+    return _stored_form(value, what, rich=True) if copy is None else copy
 
 
 def stored_message(message: Message, what: str = "A message") -> Message:

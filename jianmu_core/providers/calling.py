@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 
-from jianmu_core.contracts.messages import Message, ToolCall
-from jianmu_core.contracts.models import ModelRequest, ModelResponse
+from jianmu_core import Message, ModelRequest, ModelResponse, ToolCall
 from jianmu_core.providers.content import tool_call
 
 

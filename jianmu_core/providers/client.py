@@ -18,9 +18,16 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
-from jianmu_core.contracts.errors import ConfigError, ModelError, SetupError
-from jianmu_core.contracts.failures import describe_error
-from jianmu_core.contracts.models import ModelDelta, ModelRequest, ModelResponse, Usage
+from jianmu_core import (
+    ConfigError,
+    ModelDelta,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    SetupError,
+    Usage,
+    describe_error,
+)
 from jianmu_core.providers.calling import (
     forces_a_call,
     misses_the_call,

@@ -6,9 +6,7 @@ import json
 import uuid
 from typing import Any
 
-from jianmu_core.contracts.messages import ToolCall
-from jianmu_core.contracts.models import is_parts, text_part
-from jianmu_core.contracts.values import json_value
+from jianmu_core import ToolCall, is_parts, json_value, text_part
 
 Json = dict[str, Any]
 

@@ -8,8 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jianmu_core.contracts.errors import ANYWHERE, ConfigError, unknown_name
-from jianmu_core.contracts.models import ModelResponse, Usage
+from jianmu_core import ANYWHERE, ConfigError, ModelResponse, Usage, unknown_name
 from jianmu_core.providers.content import text_of, to_json
 from jianmu_core.providers.options import mapping, number, wrong_option
 

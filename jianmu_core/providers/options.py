@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jianmu_core.contracts.errors import ANYWHERE, ConfigError
+from jianmu_core import ANYWHERE, ConfigError
 from jianmu_core.providers.content import Json
 
 

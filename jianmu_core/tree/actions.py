@@ -8,6 +8,7 @@ from typing import Any
 from jianmu_core.contracts.errors import ConfigError
 from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.contracts.messages import Message
+from jianmu_core.contracts.values import json_value
 from jianmu_core.tree.nodes import FAILURE, SUCCESS, AsyncNode, Status
 
 
@@ -34,7 +35,7 @@ class _RuntimeNode(AsyncNode):
             runner is not None
             and runner.hosted
             and not self._overridden
-            and (self.runtime or runner.state.runtime) is runner.ctx.runtime
+            and (self.runtime or self.state_manager.runtime) is self.ctx.runtime
         )
 
     def _setting(self, static: Any, port: str, key: str) -> Any:
@@ -154,13 +155,15 @@ class SendMessage(_RuntimeNode):
             and (content := self._setting(None, "content", self.content_key)) is None
         ):
             return self._fail(f"no content was given, and state has none at {self.content_key!r}")
-        to_agent_id, group_id, topic = self._targets()
+        to_agent_id, group_id, topic = (
+            (self.to_agent_id, None, None) if self.to_agent_id else self._targets()
+        )
         sender_id = self.sender_id
         if sender_id is None and (self.sender_key != "agent_id" or self.ports or self.namespace):
             sender_id = self._setting(None, "sender_id", self.sender_key)
-        agent: Any = self.ctx.runner.agent
+        agent, content = self.ctx.runner.agent, json_value(content, "The message")
         # The send and this node's SUCCESS are one step, so there is nothing to replay.
-        agent.send(content, to_agent_id, group_id, topic, None, sender_id)
+        agent.surroundings.post.send(agent, content, to_agent_id, group_id, topic, None, sender_id)
         return SUCCESS
 
     async def update_async(self) -> Status:

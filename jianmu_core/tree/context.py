@@ -7,16 +7,16 @@ import datetime
 import hashlib
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, cast
-from uuid import UUID, uuid4
+from typing import Any, Generic, TypeVar, Unpack
+from uuid import UUID
 
 from jianmu_core.contracts.errors import CallRefusedError, ConfigError
 from jianmu_core.contracts.messages import Message, MessageEnvelope
 from jianmu_core.contracts.models import ModelClient, ModelRequest, ModelResponse, Usage
-from jianmu_core.contracts.profiles import Constraints
-from jianmu_core.contracts.tools import Tool
+from jianmu_core.contracts.profiles import AgentOptions, AgentRole, Constraints, SpawnMode
+from jianmu_core.contracts.tools import Deps, Tool
 from jianmu_core.contracts.values import (
     copy_message,
     copy_value,
@@ -24,20 +24,16 @@ from jianmu_core.contracts.values import (
     state_value,
     stored_message,
 )
-from jianmu_core.tree.agent import Agent, Calls, EffectOptions, Invocation, Key
-from jianmu_core.tree.draft import Draft
+from jianmu_core.tree.effect_types import typed_as_effect
 from jianmu_core.tree.frame import CURRENT, EffectFrame, Frame
+from jianmu_core.tree.protocols import EffectOptions, Invocation, Pending, Runner
 from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, describe, sign_key
-from jianmu_core.tree.replay.secrets import Secrets
+from jianmu_core.tree.runtime_view import RuntimeView
+from jianmu_core.tree.state.draft import Draft
+from jianmu_core.tree.state.values import HISTORY
 from jianmu_core.tree.task_frame import TaskFrame
-from jianmu_core.tree.values import HISTORY
 
-if TYPE_CHECKING:
-    from jianmu_core.tree.runner import ReactiveRunner
-
-
-def _key(call_key: Hashable) -> Key:
-    return None if call_key is None else sign_key(call_key)
+T = TypeVar("T")
 
 
 def mail_arguments(content: Any, metadata: Any, call_key: Hashable) -> Any:
@@ -52,16 +48,17 @@ def route_name(to_agent_id: str | None, group_id: str | None, topic: str | None)
     return to_agent_id or (f"group {group_id}" if group_id else f"topic {topic}")
 
 
-class RunContext:
+class RunContext(Generic[Deps]):
     """A node's `ctx`.
 
     Each call that acts is recorded. If the node starts again, after an exception or a restart,
     the calls that it had made give their recorded outcomes and do not act twice. A call is known
     by its arguments, or by its *call_key* if it has one.
+
+    `RunContext[MyDeps]` gives `deps` its type.
     """
 
     __slots__ = (
-        "_secrets",
         "agent_id",
         "constraints",
         "deps",
@@ -73,7 +70,7 @@ class RunContext:
         "sandbox",
     )
 
-    runner: ReactiveRunner
+    runner: Runner
 
     def __init__(
         self,
@@ -85,17 +82,15 @@ class RunContext:
         runtime_event_bus: Any = None,
         agent_id: str = "",
         deps: Any = None,
-        secrets: Secrets | None = None,
     ) -> None:
         self.model_client = model_client
-        self.runtime = runtime
+        self.runtime: RuntimeView = runtime
         self.constraints = constraints
         self.sandbox = sandbox
         self.prompt_runtime = prompt_runtime
         self.runtime_event_bus = runtime_event_bus
         self.agent_id = agent_id
-        self.deps = deps
-        self._secrets = secrets
+        self.deps: Deps = deps
 
     @property
     def message(self) -> Message | None:
@@ -129,12 +124,13 @@ class RunContext:
     ) -> int:
         """Send *content* to exactly one agent, group or topic, and return its `seq`."""
         frame, content = self._frame(), json_value(content, "The message")
+        agent = self.runner.agent
         return frame.once(
             "send",
             route_name(to_agent_id, group_id, topic),
             mail_arguments(content, metadata, call_key),
-            self._agent().send,
-            *(content, to_agent_id, group_id, topic, metadata, None, True),
+            agent.surroundings.post.send,
+            *(agent, content, to_agent_id, group_id, topic, metadata),
         )
 
     def reply(self, content: Any, *, call_key: Hashable = None) -> int:
@@ -146,15 +142,28 @@ class RunContext:
         request, content = hand[-1], json_value(content, "The message")
         given = content if call_key is None else sign_key(call_key)
         sender_id = request.sender_id or ""
-        return frame.once("reply", sender_id, given, self._agent().reply, request, content)
+        reply = runner.agent.surroundings.post.reply
+        return frame.once("reply", sender_id, given, reply, runner.agent, request, content)
 
-    def spawn(self, role: Any, task: Any = None, mode: str = "attached", **options: Any) -> str:
+    def spawn(
+        self,
+        role: str | AgentRole,
+        task: Any = None,
+        mode: SpawnMode = "attached",
+        *,
+        agent_id: str | None = None,
+        call_key: Hashable = None,
+        **options: Unpack[AgentOptions],
+    ) -> str:
         """Create a child of this agent, with the options of `AgentRuntime.spawn`."""
         if type(frame := self._frame()) is EffectFrame:
             frame.check()
-        self._agent()
+        if not self.runner.hosted:
+            raise CallRefusedError("This tree runs alone. Spawn it in an AgentRuntime for this.")
         options.setdefault("parent_id", self.agent_id)
-        return cast("str", self.runtime.spawn(role, task, mode=mode, **options))
+        return self.runtime.spawn(
+            role, task, mode=mode, agent_id=agent_id, call_key=call_key, **options
+        )
 
     def ask(
         self,
@@ -163,21 +172,24 @@ class RunContext:
         to_agent_id: str,
         timeout: float | None = None,
         call_key: Hashable = None,
-    ) -> Coroutine[Any, Any, Message]:
+    ) -> Pending[Message]:
         """Send a request, and wait for its reply or an `AskError`."""
         frame = self._task_frame("ask")
-        return self.calls().ask(frame, _key(call_key), content, to_agent_id, timeout)
+        return frame.services.calls.ask(frame, sign_key(call_key), content, to_agent_id, timeout)
 
-    def sleep(self, seconds: float, *, call_key: Hashable = None) -> Coroutine[Any, Any, None]:
+    def sleep(self, seconds: float, *, call_key: Hashable = None) -> Pending[None]:
         """Wait until a saved deadline, so that a restart waits only for the rest."""
-        return self.calls().sleep(self._task_frame("sleep"), _key(call_key), seconds)
+        frame = self._task_frame("sleep")
+        return frame.services.calls.sleep(frame, sign_key(call_key), seconds)
 
     def timeout(
         self, seconds: float | None, *, call_key: Hashable = None
     ) -> AbstractAsyncContextManager[None]:
         """Like `asyncio.timeout`, with a saved deadline that a restart does not start again."""
-        return self.calls().timeout(self._task_frame("timeout"), _key(call_key), seconds)
+        frame = self._task_frame("timeout")
+        return frame.services.calls.timeout(frame, sign_key(call_key), seconds)
 
+    @typed_as_effect
     def effect(
         self,
         function: Callable[..., Any],
@@ -188,7 +200,7 @@ class RunContext:
         timeout: float | None = None,
         call_key: Hashable = None,
         **keywords: Any,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Pending[Any]:
         """Run `function(*args, **keywords)` once, and record its result or its error.
 
         A sync function gets a thread. If the process dies meanwhile, it runs again only if
@@ -196,43 +208,48 @@ class RunContext:
         `idempotency_key` receives the call's key. The result has the type that the function
         declares.
         """
-        return self.calls().effect(
-            self._task_frame("effect"),
-            _key(call_key),
+        frame = self._task_frame("effect")
+        return frame.services.calls.effect(
+            frame,
+            sign_key(call_key),
             Invocation(function, args, keywords),
             EffectOptions(retry_safe, needs_approval, timeout),
         )
 
     def nested(
         self,
-        function: Callable[..., Awaitable[Any]],
+        function: Callable[..., Awaitable[T]],
         /,
         *args: Any,
         call_key: Hashable = None,
         **keywords: Any,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Pending[T]:
         """Run an async function that makes `ctx` calls of its own, as one call.
 
         After a crash it resumes through its own record, which its result then replaces.
         """
         frame = self._task_frame("nested")
-        return self.calls().nested(frame, _key(call_key), Invocation(function, args, keywords))
+        return frame.services.calls.nested(
+            frame, sign_key(call_key), Invocation(function, args, keywords)
+        )
 
     def map(
         self,
-        role: Any,
+        role: str | AgentRole,
         items: Iterable[Any],
         concurrency: int = 8,
         timeout: float | None = None,
         *,
         call_key: Hashable = None,
-    ) -> Coroutine[Any, Any, list[Any]]:
+    ) -> Pending[list[Any]]:
         """Ask a pool of new workers about each item, and give the replies' contents in order.
 
         An item that gets no reply, within *timeout* if given, yields its `AskError` as a value.
         """
         frame = self._task_frame("map")
-        return self.calls().map(frame, _key(call_key), role, items, concurrency, timeout)
+        return frame.services.calls.map(
+            frame, sign_key(call_key), role, items, concurrency, timeout
+        )
 
     def call_tool(
         self,
@@ -241,10 +258,10 @@ class RunContext:
         *,
         call_id: str | None = None,
         call_key: Hashable = None,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Pending[Any]:
         """Run a tool as an effect, through middleware, approval and the budget."""
         frame = self._task_frame("call_tool")
-        return self.calls().call_tool(frame, _key(call_key), tool, arguments, call_id)
+        return frame.services.calls.tool(frame, sign_key(call_key), tool, arguments, call_id)
 
     def call_model(
         self,
@@ -253,18 +270,19 @@ class RunContext:
         *,
         stream: bool = True,
         call_key: Hashable = None,
-    ) -> Coroutine[Any, Any, ModelResponse]:
+    ) -> Pending[ModelResponse]:
         """Call a model, through middleware and the budget. A recorded response is reused."""
         chosen = client or self.model_client
         if chosen is None:
             raise ConfigError("No model client was given, and the runtime has no default one.")
         frame = self._task_frame("call_model")
-        return self.calls().call_model(frame, _key(call_key), chosen, request, stream)
+        return frame.services.calls.model(frame, sign_key(call_key), chosen, request, stream)
 
     def spend(self, usage: Usage, *, call_key: Hashable = None) -> None:
         """Charge *usage* to this agent and its ancestors, or raise if a budget is already spent."""
-        given = _key(call_key) or describe(usage)
-        self._frame().once("spend", "", given, self._agent().spend, usage)
+        given = sign_key(call_key) or describe(usage)
+        agent = self.runner.agent
+        self._frame().once("spend", "", given, agent.surroundings.calls.spend, agent, usage)
 
     def now(self) -> datetime.datetime:
         """The time in UTC. A replay gets the same."""
@@ -279,15 +297,16 @@ class RunContext:
         return self._frame().draw("uuid", self._new_uuid)
 
     def _new_uuid(self) -> UUID:
-        if not self.runner.hosted:
-            return uuid4()
         # The runtime's ids are seeded in a simulation, but need not look like UUIDs.
-        digest = hashlib.blake2b(self._agent().new_id().encode(), digest_size=16).digest()
+        unique = self.runner.agent.surroundings.new_id()
+        digest = hashlib.blake2b(unique.encode(), digest_size=16).digest()
         return UUID(bytes=digest, version=4)
 
     def take_messages(self) -> list[Message]:
         """Take all waiting mail into the hand and the history."""
         frame, runner = self._frame(), self.runner
+        if type(frame) is TaskFrame and not runner.agent.has_mail and frame.note_empty_take():
+            return []
         frame.check()
         if frame.replay is not None and frame.replay.skips_take():
             return []
@@ -307,7 +326,8 @@ class RunContext:
         The last one offered is sent once all the mail that the ask caused has been handled.
         """
         frame, content = self._frame(), json_value(content, "The answer")
-        frame.once("offer", "", _key(call_key) or content, self._agent().offer_answer, content)
+        agent, given = self.runner.agent, sign_key(call_key) or content
+        frame.once("offer", "", given, agent.surroundings.post.offer_answer, agent, content)
 
     @property
     def is_replaying(self) -> bool:
@@ -338,38 +358,7 @@ class RunContext:
             frame.check_used_up("it saved its progress")
         if type(progress) is not str:
             progress = state_value(progress, "A node's progress")
-        added = list(map(stored_message, history))
-        if frame.draft is not None:
-            runner.state.publish_so_far(frame.draft)
-        if added:
-            runner.state.committed.extend_history(added)
-        runner.restart_record(frame, progress)
-        if runner.look_back is not None:
-            if added:
-                runner.look_back.changed(HISTORY, frame.node)
-            if runner.look_back.stale:
-                runner.agent.signal()
-
-    # For the kernel's own parts.
-
-    def secrets(self) -> Secrets | None:
-        """What `deps` holds now, if there is any."""
-        if self.deps is None:
-            return None
-        if self._secrets is None or self._secrets.deps is not self.deps:
-            self._secrets = Secrets(self.deps)
-        self._secrets.refresh()
-        return self._secrets
-
-    def conceal(self, data: Any) -> Any:
-        """JSON data with any text from `deps` replaced by its path."""
-        secrets = self.secrets()
-        return data if secrets is None else secrets.conceal(data)
-
-    def calls(self) -> Calls:
-        """The runtime's side of the awaited calls."""
-        runner: Any = self.runner
-        return (runner.agent if runner.hosted else self._agent()).calls
+        runner.save_progress(frame, progress, list(map(stored_message, history)))
 
     def _node(self) -> Any:
         frame = CURRENT.get()
@@ -407,8 +396,3 @@ class RunContext:
             self._frame().check()
             raise CallRefusedError(f"ctx.{name} needs an async role or an AsyncNode.")
         return frame
-
-    def _agent(self) -> Agent:
-        if not self.runner.hosted:
-            raise CallRefusedError("This tree runs alone. Spawn it in an AgentRuntime for this.")
-        return self.runner.agent  # type: ignore[return-value]

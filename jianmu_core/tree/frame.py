@@ -12,7 +12,7 @@ from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.requests import RequestId
 from jianmu_core.tree.replay import pacer
 from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, sign
-from jianmu_core.tree.replay.call import DONE, FAILED, Call, Missed
+from jianmu_core.tree.replay.call import DONE, FAILED, IN_HANDLER, Call, Missed
 from jianmu_core.tree.replay.errors import record_error
 from jianmu_core.tree.replay.matching import Replay
 from jianmu_core.tree.replay.record import CallRecord
@@ -20,9 +20,8 @@ from jianmu_core.tree.replay.retries import prepare_retry
 
 if TYPE_CHECKING:
     from jianmu_core.contracts.messages import Message
-    from jianmu_core.tree.draft import Draft
-    from jianmu_core.tree.nodes import Node
-    from jianmu_core.tree.runner import ReactiveRunner
+    from jianmu_core.tree.protocols import Leaf, Runner
+    from jianmu_core.tree.state.draft import Draft
 
 T = TypeVar("T")
 
@@ -58,8 +57,8 @@ class Frame:
 
     def __init__(self) -> None:
         # These two are set whenever user code runs in the frame.
-        self.runner: ReactiveRunner = None  # type: ignore[assignment]
-        self.node: Node = None  # type: ignore[assignment]
+        self.runner: Runner = None  # type: ignore[assignment]
+        self.node: Leaf = None  # type: ignore[assignment]
         self.draft: Draft | None = None
         self.record: CallRecord | None = None
         self.replay: Replay | None = None
@@ -138,10 +137,10 @@ class Frame:
 
     def sign(self, arguments: Any) -> Signature:
         """The signature of a call with these arguments, which are JSON data."""
-        agent = self.runner.agent
+        runner = self.runner
         # Middleware may redact what it sees, and a summary would be stored before that.
-        shown = None if agent.is_screened else arguments
-        return sign(arguments, self.runner.ctx.secrets(), shown)
+        shown = None if runner.agent.surroundings.is_screened else arguments
+        return sign(arguments, runner.secrets(), shown)
 
     def begin(self, kind: str, target: str, signature: Signature) -> Call:
         """The record of the call that the node is making: from an earlier attempt, or new."""
@@ -153,7 +152,7 @@ class Frame:
         assert self.record is not None
         during = sys.exception()
         if during is not None:
-            lane += "!"
+            lane += IN_HANDLER
         call = None if self.replay is None else self.replay.claim(kind, target, signature, lane)
         if call is None:
             call = self.record.add(kind, target, signature, lane)
@@ -164,7 +163,7 @@ class Frame:
 
     def fail(self, call: Call, error: BaseException) -> None:
         """Record *error* as the outcome of *call*."""
-        conceal = self.runner.ctx.conceal
+        conceal = self.runner.conceal
         kind, text = Failure.of(error)
         call.fail(Failure(kind, conceal(text)), record_error(error, conceal), error)
 
@@ -214,7 +213,7 @@ class Frame:
             if not self.replay.is_used_up:
                 raise self.diverge(self.replay.expected(), instead)
             if unseen := self.replay.unseen_mail():
-                self.runner.give_back(self.node, unseen)
+                self.runner.put_back(self.node, only=unseen)
 
     def finish(self) -> None:
         """The node returned: publish its writes and forget its calls."""
@@ -222,14 +221,15 @@ class Frame:
         if self.replay is not None:
             self.check_used_up("it returned")
         if self.draft is not None:
-            runner.state.publish(self.draft)
+            runner.publish(self.draft)
             self.draft = None
         if self.record is not None:
-            runner.progressed = runner.progressed or bool(self.record.calls)
+            if self.record.calls:
+                runner.note_progress()
             runner.drop_record(self.node.tree_index)
             self.record = self.replay = None
         if self._notes:
-            runner.progressed = True
+            runner.note_progress()
             self._notes.clear()
         self.message = None
         self.used = False
@@ -257,7 +257,7 @@ class Frame:
     ) -> None:
         assert self.record is not None
         signature = given if type(given) is Signature else self.sign(given)
-        call = self.record.add(kind, target, signature, "" if during is None else "!")
+        call = self.record.add(kind, target, signature, "" if during is None else IN_HANDLER)
         call.note_attempt(during)
         if error is None:
             call.succeed(result)
@@ -292,7 +292,7 @@ class EffectFrame(Frame):
 
     __slots__ = ()
 
-    def __init__(self, runner: ReactiveRunner) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.draft = self.replay = None
 

@@ -6,20 +6,18 @@ import builtins
 import dis
 import functools
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from py_trees.decorators import EternalGuard
 
 from jianmu_core.tree.nodes import FAILURE, RUNNING
+from jianmu_core.tree.protocols import Runner
 from jianmu_core.tree.setup import muted
-
-if TYPE_CHECKING:
-    from jianmu_core.tree.runner import ReactiveRunner
 
 _READS_STATE = frozenset({"state", "state_manager", "ctx", "get", "view", *dir(builtins)})
 
 
-def watched_guards(runner: ReactiveRunner) -> list[EternalGuard]:
+def watched_guards(runner: Runner) -> list[EternalGuard]:
     """The RUNNING guards that have to be asked from time to time."""
     return [
         node
@@ -30,7 +28,7 @@ def watched_guards(runner: ReactiveRunner) -> list[EternalGuard]:
     ]
 
 
-def has_fallen(runner: ReactiveRunner) -> bool:
+def has_fallen(runner: Runner) -> bool:
     """Whether a guard's condition no longer holds, or raises. A tick then deals with that."""
     with muted(runner):
         try:

@@ -5,7 +5,6 @@ That is so under a `Parallel`, an `EternalGuard` or a composite with no memory.
 
 from __future__ import annotations
 
-from py_trees.behaviour import Behaviour
 from py_trees.common import Status
 
 
@@ -15,7 +14,7 @@ class LookBack:
     __slots__ = ("finished", "readers", "repeats", "stale", "standing")
 
     def __init__(self) -> None:
-        self.readers: dict[str, Behaviour | None] = {}
+        self.readers: dict[str, object] = {}
         """For each state key that the last tick read, the first node to do so."""
         self.stale = False
         """A node has since changed what another had read, so the tree is due another tick."""
@@ -30,7 +29,7 @@ class LookBack:
         self.repeats = self.repeats + 1 if self.stale else 0
         self.readers, self.finished, self.stale = {}, {}, False
 
-    def changed(self, key: str, writer: Behaviour | None) -> None:
+    def changed(self, key: str, writer: object) -> None:
         """A state key has a new value."""
         if key in self.readers and self.readers[key] is not writer:
             self.stale = True

@@ -7,21 +7,20 @@ import functools
 import uuid
 from collections.abc import Iterator, Mapping
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from py_trees import common, logging
 from py_trees.behaviour import Behaviour
 
 from jianmu_core.contracts.errors import CallRefusedError, EffectError, StateConflictError
 from jianmu_core.contracts.messages import Message
+from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT
+from jianmu_core.tree.hands import branch_of
+from jianmu_core.tree.protocols import Runner
 from jianmu_core.tree.replay.call import CallOutcome
+from jianmu_core.tree.state.manager import StateManager
 from jianmu_core.tree.task_frame import StartAgainError, TaskFrame
-
-if TYPE_CHECKING:
-    from jianmu_core.tree.context import RunContext
-    from jianmu_core.tree.runner import ReactiveRunner
-    from jianmu_core.tree.state import StateManager
 
 Status = common.Status
 # Looking a member up on an enum is slow enough to show in a tick.
@@ -43,12 +42,12 @@ class Node(Behaviour):
     conversational: ClassVar[bool] = False
     """Whether a model drives it: its agent keeps its whole history, and is told of failures."""
 
-    ctx: RunContext
+    waits_for_mail: ClassVar[bool] = False
+
+    ctx: RunContext[Any]
     state_manager: StateManager
-    tree_runner: ReactiveRunner | None = None
+    tree_runner: Runner | None = None
     tree_index = -1
-    parallel_branch: tuple[tuple[int, int], ...] = ()
-    """For each `Parallel` above it, that node's index and the number of this branch."""
     tick_at: float | None = None
     """The Unix time at which to tick it again while it is RUNNING."""
     taken_mail: list[Message] | None = None
@@ -98,6 +97,13 @@ class Node(Behaviour):
     def qualified_name(self) -> str:  # type: ignore[override]
         return f"{type(self).__qualname__}/{self.name}"
 
+    @functools.cached_property
+    def parallel_branch(self) -> tuple[tuple[int, int], ...]:
+        """For each `Parallel` above it, that node's index and the number of this branch."""
+        nodes = self.tree_runner.nodes if self.tree_runner is not None else ()
+        forks = reversed(branch_of(self).items())
+        return tuple((nodes.index(fork), fork.children.index(side)) for fork, side in forks)
+
     @property
     def has_pending_work(self) -> bool:
         """Whether it will move on without mail or a state change."""
@@ -126,14 +132,14 @@ class Node(Behaviour):
                 "build_tree returns, or give its tree to a ReactiveRunner."
             )
         frame.node = self
-        look_back = runner.look_back
-        if look_back is not None and self.tree_index in look_back.standing:
-            self.status = look_back.standing[self.tree_index]
-            return iter((self,))
+        if (look_back := runner.look_back) is not None:
+            if self.tree_index in look_back.standing:
+                self.status = look_back.standing[self.tree_index]
+                return iter((self,))
+            if runner.branched:
+                frame.serve(runner.request_of(self))
         if runner.records and self.tree_index in runner.records and self._acts_in_tick():
             frame.resume(runner.records[self.tree_index])
-        if runner.branched:
-            frame.serve(runner.request_of(self))
         if self.status is not RUNNING:
             self.initialise()
         status = self.update()
@@ -186,7 +192,7 @@ class AsyncNode(Node):
         if not attempt.done:
             return RUNNING
         self._attempt = None
-        del runner.tasks[self]
+        runner.track_task(self, None)
         try:
             return self._conclude(attempt)
         except StateConflictError as conflict:
@@ -205,12 +211,11 @@ class AsyncNode(Node):
         assert runner is not None
         attempt = self._attempt = TaskFrame(runner, self, runner.record_of(self))
         attempt.is_rehearsal = is_rehearsal
-        runner.tasks = runner.tasks or {}
-        runner.tasks[self] = attempt
+        runner.track_task(self, attempt)
         # The task begins with no context variables, so that it can drop a request's again.
         context = Context() if runner.hosted else None
         attempt.task = asyncio.get_running_loop().create_task(self._run(attempt), context=context)
-        runner.agent.task_changed(attempt)
+        attempt.services.tasks.task_changed(attempt)
         return attempt
 
     def _conclude(self, attempt: TaskFrame) -> Status:
@@ -222,7 +227,7 @@ class AsyncNode(Node):
         if self._reruns:
             self._reruns, self.rerun_reason = 0, None
         if attempt.result is not RUNNING:
-            attempt.runner.progressed = attempt.runner.task_ended = True
+            attempt.runner.note_progress(task_ended=True)
         return attempt.result
 
     def _acts_in_tick(self) -> bool:
@@ -262,7 +267,7 @@ class AsyncNode(Node):
         """End the attempt in flight. Its record stays, so that it could start again."""
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
-            del attempt.runner.tasks[self]
+            attempt.runner.track_task(self, None)
             attempt.cancel()
 
     def stop(self, new_status: Status = INVALID) -> None:

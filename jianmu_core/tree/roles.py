@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args, overload
 
 from jianmu_core.contracts.errors import unknown_name
-from jianmu_core.contracts.profiles import AgentProfile, Trigger
+from jianmu_core.contracts.profiles import AgentProfile, BudgetSpec, Constraints, Trigger
+from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.nodes import FAILURE, SUCCESS, AsyncNode, Node, Status
+from jianmu_core.tree.state.manager import StateManager
 
-Handler = Callable[[AgentProfile, Any, Any], Any]
+Handler = Callable[[AgentProfile, StateManager, RunContext[Any]], object]
 TRIGGERS = get_args(Trigger)
 
 
@@ -48,7 +50,8 @@ class AsyncFunctionNode(AsyncNode):
         self._profile = profile
 
     async def update_async(self) -> Status:
-        return _status_of(self, await self._handler(self._profile, self.state_manager, self.ctx))
+        running: Any = self._handler(self._profile, self.state_manager, self.ctx)
+        return _status_of(self, await running)
 
 
 @dataclass(eq=False)
@@ -64,7 +67,9 @@ class FunctionRole:
     description: str = ""
     trigger: Trigger = "once"
     state_schema: Any = None
-    constraints: Any = None
+    constraints: Constraints | BudgetSpec | Mapping[str, Any] | None = None
+    version: str | int | None = None
+    """A new version holds the agents that are in the middle of a run of the old one."""
 
     def __post_init__(self) -> None:
         if self.trigger not in TRIGGERS:
@@ -97,7 +102,8 @@ def role(
     *,
     trigger: Trigger = "once",
     state_schema: Any = None,
-    constraints: Any = None,
+    constraints: Constraints | BudgetSpec | Mapping[str, Any] | None = None,
+    version: str | int | None = None,
 ) -> Callable[[Handler], FunctionRole]: ...
 
 
@@ -107,7 +113,8 @@ def role(
     *,
     trigger: Trigger = "once",
     state_schema: Any = None,
-    constraints: Any = None,
+    constraints: Constraints | BudgetSpec | Mapping[str, Any] | None = None,
+    version: str | int | None = None,
 ) -> FunctionRole | Callable[[Handler], FunctionRole]:
     """Turn a sync or async `function(profile, state, ctx)` into a role.
 
@@ -123,6 +130,7 @@ def role(
             trigger,
             state_schema,
             constraints,
+            version,
         )
 
     return wrap(name) if callable(name) else wrap

@@ -7,120 +7,105 @@ import logging
 import traceback
 from collections.abc import Container, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
+from py_trees import composites
 from py_trees import logging as py_logging
 from py_trees.behaviour import Behaviour
-from py_trees.composites import Composite, Parallel, Selector
-from py_trees.composites import Sequence as SequenceNode
+from py_trees.composites import Composite, Parallel
 from py_trees.decorators import EternalGuard
 
 from jianmu_core.contracts.errors import ConfigError, EffectError, LimitError
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import Message
 from jianmu_core.tree import position, setup
-from jianmu_core.tree.agent import Owner
-from jianmu_core.tree.alone import Alone
+from jianmu_core.tree.alone import NOBODY, Alone
 from jianmu_core.tree.blackboard import Board
 from jianmu_core.tree.context import RunContext
 from jianmu_core.tree.frame import CURRENT, Frame
+from jianmu_core.tree.hands import Hand, newest_for, split_off
 from jianmu_core.tree.look_back import LookBack
-from jianmu_core.tree.nodes import INVALID, RUNNING, AsyncNode, Node, Status
+from jianmu_core.tree.nodes import INVALID, RUNNING, Node, Status
+from jianmu_core.tree.protocols import Leaf, Owner
+from jianmu_core.tree.replay.node_records import NodeRecords
 from jianmu_core.tree.replay.record import PROGRESS, RETURNED, CallRecord
-from jianmu_core.tree.state import StateManager
+from jianmu_core.tree.replay.secrets import Secrets
+from jianmu_core.tree.state.draft import Draft
+from jianmu_core.tree.state.manager import StateManager
+from jianmu_core.tree.state.values import HISTORY
 from jianmu_core.tree.task_frame import TaskFrame
 from jianmu_core.tree.waiting import WaitMessage
 
 MAX_TREE_DEPTH = 200
-_LOGGING_COMPOSITES = (SequenceNode, Selector)
+_LOGGING_COMPOSITES = (composites.Sequence, composites.Selector)
 
-Hand = tuple[Node | None, list[Message]]
-"""Messages being handled, and the node that took them. None stands for the run itself."""
-
-_NOTHING: Any = {}
-"""Stands in for a dict that most agents never use. It is replaced, never added to."""
+# Most agents never need these, so they share empty ones, which are replaced and never added to.
+_UNUSED: Any = {}
+_NO_RECORDS = NodeRecords()
 
 logger = logging.getLogger("jianmu")
 
 
 class ReactiveRunner:
-    """Ticks one tree. In a runtime, the scheduler drives it; alone, `run` and `step` do."""
+    """Ticks one tree. In a runtime, the scheduler drives it; alone, `run` and `step` do.
+
+    A runtime's `runner_factory` may give a subclass that overrides `tick`.
+    """
 
     __slots__ = (
-        "agent",
-        "board",
-        "bounced",
-        "branched",
-        "closed",
-        "conversational",
-        "ctx",
-        "dropped_records",
-        "failed_node",
-        "hands",
-        "hosted",
-        "look_back",
-        "needs_setup",
-        "nodes",
-        "own_states",
-        "progressed",
-        "records",
-        "root",
-        "state",
-        "state_changed",
-        "task_ended",
-        "tasks",
-        "unread",
-        "waits_for_mail",
+        *("agent", "board", "ctx", "nodes", "root", "state", "_secrets"),
+        *("branched", "conversational", "look_back", "own_states", "waits_for_mail"),
+        *("_has_setup", "_is_set_up", "closed", "hosted"),
+        *("bounced", "failed_node", "hands", "records", "tasks", "unread"),
+        *("progressed", "state_changed", "task_ended"),
     )
 
-    agent: Owner
-
     def __init__(
-        self, root: Behaviour, state: StateManager | None = None, ctx: RunContext | None = None
+        self, root: Behaviour, state: StateManager | None = None, ctx: RunContext[Any] | None = None
     ) -> None:
         self.root = root
         self.state = state = state if state is not None else StateManager()
-        self.ctx = ctx = ctx if ctx is not None else RunContext()
-        state.runner = ctx.runner = self
-        self.agent = Alone.NOBODY
-        self.hosted = self.closed = False
-        self.hands: tuple[Hand, ...] = ()
-        self.tasks: dict[AsyncNode, TaskFrame] = _NOTHING
-        self.records: dict[int, CallRecord] = _NOTHING
-        self.dropped_records: tuple[int, ...] = ()
-        """Nodes whose dropped record is still in the store."""
+        self.ctx: RunContext[Any] = ctx if ctx is not None else RunContext()
+        state.runner = self.ctx.runner = self
+        self.agent: Owner = NOBODY
+        self.board: Board | None = None
+        """Its own part of py_trees' blackboard, once it has used that."""
+        self._secrets: Secrets | None = None
+        self.hosted = self.closed = self._is_set_up = False
+
+        # What its nodes are like.
+        self.waits_for_mail = self.conversational = self._has_setup = False
+        self.branched = False
+        """It has a `Parallel`."""
+        self.look_back: LookBack | None = None
         self.own_states: dict[int, Any] | None = None
+        """By index, what the nodes that save themselves last gave."""
+
+        # Its run.
+        self.hands: tuple[Hand, ...] = ()
+        self.unread: dict[Any, str] = _UNUSED
+        """Holders whose mail no node has finished with, and why. Reading it takes it over."""
+        self.records: NodeRecords = _NO_RECORDS
+        self.tasks: dict[Any, TaskFrame] = _UNUSED
         self.bounced: str | None = None
         """Why a message that this run sent became a dead letter."""
         self.failed_node: Behaviour | None = None
         self.progressed = self.state_changed = self.task_ended = False
-        self.waits_for_mail = self.conversational = self.branched = False
-        self.look_back: LookBack | None = None
-        self.board: Board | None = None
-        """Its own part of py_trees' blackboard, once it has used that."""
-        self.needs_setup: bool | None = None
-        """None if no node has a `setup` or a `shutdown`."""
-        self.unread: dict[Node, str] = _NOTHING
-        """Holders whose mail no node has finished with, and why. Reading it takes it over."""
+        """What has happened since the last tick began."""
+
         nodes: list[Behaviour] = []
-        self._bind(root, nodes, (), 0)
+        self._bind(root, nodes, 0)
         self.nodes = tuple(nodes)
 
-    def _bind(
-        self,
-        node: Behaviour,
-        nodes: list[Behaviour],
-        branch: tuple[tuple[int, int], ...],
-        depth: int,
-    ) -> None:
+    def _bind(self, node: Behaviour, nodes: list[Behaviour], depth: int) -> None:
         if depth > MAX_TREE_DEPTH:
             raise LimitError(f"The tree is more than {MAX_TREE_DEPTH} nodes deep.")
         index = len(nodes)
         nodes.append(node)
         if Node in type(node).__mro__:
-            self._adopt(node, index, branch)  # type: ignore[arg-type]
+            self._adopt(node, index)  # type: ignore[arg-type]
         if setup.is_defined_by(node):
-            self.needs_setup = True
+            self._has_setup = True
         if position.saves_itself(node):
             self.own_states = {**(self.own_states or {}), index: position.own_state(node)}
         if not node.children:
@@ -132,30 +117,36 @@ class ReactiveRunner:
         self.branched = self.branched or is_parallel
         if is_parallel or isinstance(node, EternalGuard) or not getattr(node, "memory", True):
             self.look_back = self.look_back or LookBack()
-        for number, child in enumerate(node.children):
-            self._bind(
-                child, nodes, (*branch, (index, number)) if is_parallel else branch, depth + 1
-            )
+        for child in node.children:
+            self._bind(child, nodes, depth + 1)
 
-    def _adopt(self, node: Node, index: int, branch: tuple[tuple[int, int], ...]) -> None:
+    def _adopt(self, node: Node, index: int) -> None:
         other = node.tree_runner
-        if other is not None and not other.closed and other.ctx.agent_id != self.ctx.agent_id:
+        if other is not None and not other.closed and node.ctx.agent_id != self.ctx.agent_id:
             raise ConfigError(
-                f"Node {node.name!r} already belongs to agent {other.ctx.agent_id!r}. "
+                f"Node {node.name!r} already belongs to agent {node.ctx.agent_id!r}. "
                 "build_tree must make new nodes each time it is called."
             )
-        node.tree_runner, node.ctx, node.state_manager, node.tree_index = (
-            self,
-            self.ctx,
-            self.state,
-            index,
-        )
-        if branch:
-            node.parallel_branch = branch
-        if node.conversational:
-            self.conversational = True
-        if WaitMessage in type(node).__mro__:
-            self.waits_for_mail = True
+        node.tree_runner, node.tree_index = self, index
+        node.ctx, node.state_manager = self.ctx, self.state
+        self.conversational = self.conversational or node.conversational
+        self.waits_for_mail = self.waits_for_mail or node.waits_for_mail
+
+    def join(self, agent: Owner, history_limit: int | None) -> None:
+        """Become the runner of an agent in a runtime."""
+        self.agent, self.hosted = agent, True
+        self.state.runner = self
+        self.state.committed.history_limit = history_limit
+
+    def use_board(self, board: Board) -> None:
+        """Take over what `build_tree` put on the blackboard."""
+        self.board = board
+
+    def take_over_calls(self, records: NodeRecords) -> None:
+        """Go on with call records from the store, or from the runner that this one replaces."""
+        self.records = records
+
+    # Ticking.
 
     def tick(self, frame: Frame) -> Status:
         """Tick once. After an exception, `failed_node` is where the next tick continues."""
@@ -166,9 +157,9 @@ class ReactiveRunner:
         if self.look_back is not None:
             self.look_back.begin_tick()
         try:
-            if self.needs_setup:
-                self.set_up()
-            if self.hosted and type(self.agent.request_id) is not str:  # type: ignore[attr-defined]
+            if self._has_setup:
+                self._set_up()
+            if type(self.agent.request_id) is not str:
                 frame.serve(self.request_of(None))
             for node in self.root.tick():  # noqa: B007
                 if frame.used:
@@ -176,7 +167,7 @@ class ReactiveRunner:
             if self.own_states is not None:
                 for index in self.own_states:
                     node = self.nodes[index]
-                    self.own_states[index] = position.own_state(node)
+                    self._capture(index)
             status = self.root.status
             if status is INVALID:
                 raise TypeError(f"Node {(self.root.tip() or node).name!r} must return a Status.")
@@ -215,7 +206,7 @@ class ReactiveRunner:
         return raiser
 
     def _continue_later(self, node: Behaviour, frame: Frame, error: BaseException) -> None:
-        frame.abandon(error if frame.node is node else None)
+        frame.abandon(error if frame.node is cast("Leaf", node) else None)
         position.point_at(node)
         self.failed_node = node
         if self.look_back is not None:
@@ -225,15 +216,67 @@ class ReactiveRunner:
     async def step(self) -> Status:
         """Tick once, and return the root's status."""
         if self.hosted:
-            return await self.ctx.runtime.step_agent(self.ctx.agent_id)  # type: ignore[no-any-return]
-        return await Alone.of(self).step()
+            return await self.ctx.runtime.step_agent(self.agent.id)
+        return await self._alone().step(self)
 
     async def run(self) -> Status:
         """Tick whenever there is reason to, until the root is no longer RUNNING."""
         if self.hosted:
-            self.ctx.runtime.start_agent(self.ctx.agent_id)
-            return await self.agent.task  # type: ignore[attr-defined, no-any-return]
-        return await Alone.of(self).run()
+            self.ctx.runtime.start_agent(self.agent.id)
+            return await self.ctx.runtime.get_host(self.agent.id).task or INVALID
+        return await self._alone().run_to_end(self)
+
+    def _alone(self) -> Alone:
+        if self.agent is NOBODY or not isinstance(self.agent, Alone):
+            self.agent = Alone()
+        return self.agent
+
+    # Between ticks.
+
+    def prepare_to_continue(self) -> None:
+        """A tick in the middle of a run is about to begin."""
+        if self.state_changed and self.waits_for_mail:
+            # A `match` may depend on state, so it sees the waiting mail again.
+            for node in self.nodes:
+                if isinstance(node, WaitMessage):
+                    node.passed_over = 0
+        self.progressed = self.state_changed = self.task_ended = False
+        self.failed_node = None
+
+    def note_progress(self, task_ended: bool = False) -> None:
+        """A node has done something, so a loop above it need not wait for the outside world."""
+        self.progressed, self.task_ended = True, self.task_ended or task_ended
+
+    def note_state_changed(self) -> None:
+        """Something may have changed what a `match` accepts."""
+        self.state_changed = True
+
+    def note_written(self, keys: list[str], writer: Any) -> None:
+        """State *keys* have new values, from the node *writer* or from outside."""
+        self.progressed = self.state_changed = True
+        if self.look_back is not None:
+            for key in keys:
+                self.look_back.changed(key, writer)
+
+    def note_bounce(self, reason: str | None) -> None:
+        """A message that this run sent has become a dead letter. None: a node has heard."""
+        self.bounced = reason
+
+    def rewind(self, holder: Any, failed: Behaviour) -> bool:
+        """Go back from a *failed* node to the `WaitMessage` before it, and say if that worked."""
+        if not isinstance(holder, WaitMessage):
+            return False
+        self.put_back(holder)
+        try:
+            position.rewind(holder, failed)
+        except Exception:
+            logger.exception("A node of agent %r raised while it was being stopped.", self.agent.id)
+            return False
+        index = getattr(failed, "tree_index", -1)
+        if self.look_back is not None:
+            self.look_back.rewind(holder.tree_index, index)
+        self.drop_record(index)
+        return True
 
     def reset(self) -> None:
         """Stop every node and task, and give the mail in hand back."""
@@ -242,42 +285,48 @@ class ReactiveRunner:
             (self.release if ended else self.put_back)(holder)
         self.cancel_tasks()
         if self.root.status is not INVALID:
-            self._stop_nodes()
+            setup.stop_all(self)
         if self.look_back is not None:
             self.look_back = LookBack()
         for index in list(self.records):
             self.drop_record(index)
         self.bounced = self.failed_node = None
 
-    def _stop_nodes(self) -> None:
-        """Stop the tree in a frame of its own, so that `terminate` may use state and `ctx`."""
-        frame = Frame()
-        frame.runner = self
-        token = CURRENT.set(frame)
-        try:
-            # If a node raises, those that it kept from stopping are stopped one by one.
-            for node in (self.root, *reversed(self.nodes)):
-                if node.status is not INVALID:
-                    try:
-                        node.stop(INVALID)
-                        frame.finish()
-                    except Exception:
-                        logger.exception("A node of %r raised in terminate.", self.ctx.agent_id)
-                        frame.abandon(None)
-                    node.status = INVALID
-        finally:
-            frame.runner = None  # type: ignore[assignment]
-            CURRENT.reset(token)
+    def load_position(self, saved: dict[str, Any]) -> None:
+        """Continue where an agent's record says, once the hands are filled."""
+        if self.look_back is not None:
+            self.look_back.standing = {at: Status(name) for at, name in saved.get("standing", ())}
+        self.bounced = saved.get("bounced")
+        if (place := saved.get("position")) is None:
+            return
+        with setup.muted(self) as frame:
+            if "board" in place:
+                self.board = self.board or Board()
+                self.board.load(place["board"])
+            if self._has_setup:
+                self._set_up()
+            # A RUNNING node is not initialised again by a tick, yet its attributes are gone.
+            for node, letter in zip(self.nodes, place["statuses"], strict=True):
+                if letter == "R" and not type(node).__module__.startswith("py_trees."):
+                    frame.node = node  # type: ignore[assignment]
+                    node.initialise()
+            position.load(self.nodes, place)
+        for index in self.own_states or ():
+            self._capture(index)
 
-    def set_up(self) -> None:
-        """Call each node's `setup`, before the tree is first used."""
-        setup.set_up(self)
-        self.needs_setup = False
+    def _capture(self, index: int) -> None:
+        if self.own_states is not None and index in self.own_states:
+            self.own_states[index] = position.own_state(self.nodes[index])
+
+    def _set_up(self) -> None:
+        if not self._is_set_up:
+            setup.set_up(self)
+            self._is_set_up = True
 
     def shut_down(self) -> None:
         """Call each node's `shutdown`, if the tree was set up."""
-        if self.needs_setup is False:
-            self.needs_setup = True
+        if self._is_set_up:
+            self._is_set_up = False
             setup.shut_down(self, self.nodes)
 
     def close(self) -> None:
@@ -287,21 +336,82 @@ class ReactiveRunner:
             self.cancel_tasks()
         self.shut_down()
 
+    # Tasks, and what their nodes have done.
+
+    def track_task(self, node: Any, frame: TaskFrame | None) -> None:
+        """An async node has begun an attempt, or with None has no more."""
+        if frame is None:
+            del self.tasks[node]
+        else:
+            self.tasks = self.tasks or {}
+            self.tasks[node] = frame
+
     def cancel_tasks(self) -> None:
         """End every task, and leave the position and the records as they are."""
         for node in list(self.tasks):
             node.cancel()
 
-    def record_of(self, node: Node) -> CallRecord:
+    def secrets(self) -> Secrets | None:
+        """What `ctx.deps` holds now, if there is any."""
+        if (deps := self.ctx.deps) is None:
+            return None
+        if self._secrets is None or self._secrets.deps is not deps:
+            self._secrets = self.agent.surroundings.secrets_of(deps)
+        self._secrets.refresh()
+        return self._secrets
+
+    def conceal(self, data: Any) -> Any:
+        """JSON data with any text from `ctx.deps` replaced by its path."""
+        secrets = self.secrets()
+        return data if secrets is None else secrets.conceal(data)
+
+    def record_of(self, node: Leaf) -> CallRecord:
         """The node's record of calls, which is made if it has none."""
         record = self.records.get(node.tree_index)
         if record is None:
-            self.records = self.records or {}
-            record = self.records[node.tree_index] = CallRecord(self.agent.touch)
+            if self.records is _NO_RECORDS:
+                self.records = NodeRecords()
+            record = self.records[node.tree_index] = CallRecord(self.agent.mark)
         return record
 
-    def restart_record(self, frame: TaskFrame, progress: Any, kind: str = PROGRESS) -> None:
-        """Replace the calls of a node that goes on with its progress."""
+    def drop_record(self, index: int) -> None:
+        """Forget the calls of one node."""
+        if index in self.records:
+            record = self.records.remove(index)
+            if record.has_loose_calls:
+                self.agent.surroundings.calls.forget(self.agent, record)
+            record.drop()
+
+    def publish(self, draft: Draft) -> None:
+        """Apply the state writes of a node that has returned."""
+        self.state.publish(draft)
+
+    def save_progress(self, frame: TaskFrame, progress: Any, history: list[Message]) -> None:
+        """Apply the writes of a node that goes on, and replace its calls with *progress*."""
+        if frame.draft is not None:
+            self.state.publish_so_far(frame.draft)
+            if frame.draft.is_blank:
+                frame.draft = None
+        if history:
+            self.state.committed.extend_history(history)
+        self._restart_record(frame, progress, PROGRESS)
+        if self.look_back is not None:
+            if history:
+                self.look_back.changed(HISTORY, frame.node)
+            if self.look_back.stale:
+                self.agent.signal()
+
+    def publish_on_return(self, frame: TaskFrame, status: Status) -> None:
+        """Publish a node's writes before the next tick, since another branch may run first.
+
+        Its status commits with them, so that a restart does not run it and write them again.
+        """
+        if frame.draft is not None:
+            frame.draft = self.state.publish_early(frame.draft)
+            self._capture(frame.node.tree_index)
+            self._restart_record(frame, status.value, RETURNED)
+
+    def _restart_record(self, frame: TaskFrame, progress: Any, kind: str) -> None:
         record = frame.record
         if record.stored or record.has_loose_calls:
             self.drop_record(frame.node.tree_index)
@@ -309,59 +419,29 @@ class ReactiveRunner:
         record.restart(progress, kind)
         frame.start_afresh(record)
 
-    def publish_on_return(self, frame: TaskFrame, status: Status) -> None:
-        """Publish a node's writes before the next tick, since another branch may run first.
+    # Mail.
 
-        Its status commits with them, so that a restart does not run it and write them again.
-        """
-        if frame.draft is None:
-            return
-        frame.draft = self.state.publish_early(frame.draft)
-        index = frame.node.tree_index
-        if self.own_states is not None and index in self.own_states:
-            self.own_states[index] = position.own_state(frame.node)
-        self.restart_record(frame, status.value, RETURNED)
-
-    def drop_record(self, index: int) -> None:
-        """Forget the calls of one node."""
-        record = self.records.pop(index, None)
-        if record is None:
-            return
-        if record.stored:
-            self.dropped_records += (index,)
-        if record.has_loose_calls:
-            self.agent.forget(record)
-        record.drop()
-
-    def request_of(self, node: Behaviour | None) -> str | None:
+    def request_of(self, node: Any) -> str | None:
         """The request that *node* serves."""
         if self.hands and (hand := self.last_hand(node)) is not None:
             return hand[1][-1].request_id
-        return self.agent.own_request if self.hosted else None  # type: ignore[attr-defined]
+        return self.agent.own_request
 
-    def hand_of(self, node: Behaviour | None) -> Sequence[Message]:
+    def hand_of(self, node: Any) -> Sequence[Message]:
         """Read the messages last taken by a node that is not in another branch of a `Parallel`."""
-        if not self.hands:
-            return ()
         hand = self.last_hand(node)
         if hand is None:
             return ()
         if self.unread:
-            self.unread.pop(hand[0], None)  # type: ignore[arg-type]
+            self.unread.pop(hand[0], None)
         return hand[1]
 
-    def last_hand(self, node: Behaviour | None) -> Hand | None:
+    def last_hand(self, node: Any) -> Hand | None:
         """The hand that `hand_of` reads."""
+        if not self.hands:
+            return None
         unseen = self.unseen_mail() if self.records else ()
-        if not (self.branched or unseen):
-            return self.hands[-1] if self.hands else None
-        branch = dict(self._branch_of(node))
-        for hand in reversed(self.hands):
-            if hand[1] and hand[1][0].seq in unseen:
-                continue
-            if all(branch.get(fork, side) == side for fork, side in self._branch_of(hand[0])):
-                return hand
-        return None
+        return newest_for(self.hands, node, unseen) if self.branched or unseen else self.hands[-1]
 
     def unseen_mail(self) -> Container[int]:
         """The mail that the running node took in an earlier attempt, and has yet to take again."""
@@ -370,84 +450,64 @@ class ReactiveRunner:
             return ()
         return frame.replay.unseen_mail()
 
-    def give_back(self, holder: Node, seqs: Container[int]) -> None:
-        """Return to the mailbox what *holder* took in a failed attempt, and not in its last."""
-        unseen = [hand for hand in self.hands if hand[0] is holder and hand[1][0].seq in seqs]
-        self.hands = tuple(hand for hand in self.hands if not any(hand is e for e in unseen))
-        self.agent.put_back([message for _, messages in unseen for message in messages])
+    def hold(self, holder: Any, messages: list[Message]) -> None:
+        """*holder* has taken mail. None stands for the run of a tree with no `WaitMessage`."""
+        self.hands += ((holder, messages),)
+        self.progressed = True
 
-    def _branch_of(self, node: Behaviour | None) -> Sequence[tuple[int, int]]:
-        if node is None or isinstance(node, Node):
-            return () if node is None else node.parallel_branch
-        branch = []
-        while (parent := node.parent) is not None:
-            if isinstance(parent, Parallel):
-                branch.append((self.nodes.index(parent), parent.children.index(node)))
-            node = parent
-        return branch
+    def load_hand(self, holder: Any, messages: list[Message], why_unread: str | None) -> None:
+        """Give *holder* the mail that it had before a restart."""
+        self.hands += ((holder, messages),)
+        if isinstance(holder, WaitMessage):
+            holder.taken_mail = messages
+        if why_unread is not None:
+            self.leave_unread(holder, why_unread)
 
-    def take_all(self, node: Node) -> list[int]:
+    def take_all(self, node: Any) -> list[int]:
         """Put all waiting mail into a new hand, and return each `seq`."""
         hand: list[Message] = []
-        while (message := self.agent.take()) is not None:
+        while (message := self.agent.surroundings.post.take(self.agent)) is not None:
             if not hand:
                 self.hands += ((node, hand),)
             hand.append(message)
         return [message.seq for message in hand]
 
-    def leave_unread(self, holder: Node, why: str) -> None:
+    def leave_unread(self, holder: Any, why: str) -> None:
         """What *holder* took becomes dead letters on release, unless a later node reads it."""
         self.unread = {**self.unread, holder: why}
 
-    def release(self, holder: Node | None) -> None:
-        """The run is done with what *holder* took."""
-        why_unread = self.unread.get(holder)  # type: ignore[arg-type]
-        if messages := self.empty_hands(holder):
-            self.agent.release(messages, why_unread)
+    def note_read(self, seq: int) -> None:
+        """A node has dealt with that message, and so with the hand that it is in."""
+        for holder, messages in self.hands:
+            if any(message.seq == seq for message in messages):
+                self.unread.pop(holder, None)
 
-    def put_back(self, holder: Node | None) -> None:
-        """What *holder* took goes back to the mailbox."""
-        if messages := self.empty_hands(holder):
+    def release(self, holder: Any) -> None:
+        """The run is done with what *holder* took."""
+        why_unread = self.unread.get(holder)
+        if messages := self._let_go(holder, None):
+            self.agent.surroundings.post.release(self.agent, messages, why_unread)
+
+    def put_back(self, holder: Any, only: Container[int] | None = None) -> None:
+        """What *holder* took goes back to the mailbox: all of it, or *only* those hands."""
+        if messages := self._let_go(holder, only):
             self.agent.put_back(messages)
 
-    def empty_hands(self, holder: Node | None) -> list[Message]:
-        """Remove and return what *holder* took."""
-        messages = [message for node, hand in self.hands if node is holder for message in hand]
-        self.hands = tuple([hand for hand in self.hands if hand[0] is not holder])
+    def _let_go(self, holder: Any, only: Container[int] | None) -> list[Message]:
+        messages, self.hands = split_off(self.hands, holder, only)
         if isinstance(holder, WaitMessage):
             holder.taken_mail = None
             self.unread.pop(holder, None)
         return messages
 
     def release_all(self) -> None:
-        """The run has ended, so all that it took has been handled."""
+        """All that the run has taken has been handled, and it is done with any failure."""
+        self.bounced = self.failed_node = None
         while self.unread:
             self.release(next(iter(self.unread)))
+        agent = self.agent
         for holder, messages in self.hands:
             if holder is not None:
                 holder.taken_mail = None
-            self.agent.release(messages, None)
+            agent.surroundings.post.release(agent, messages, None)
         self.hands = ()
-
-    def recheck_mail(self) -> None:
-        """A `match` may depend on state, so it sees the waiting mail again after a change."""
-        for node in self.nodes:
-            if isinstance(node, WaitMessage):
-                node.passed_over = 0
-
-    def load_position(self, saved: dict[str, Any]) -> None:
-        """Continue at a saved position, once the hands are filled."""
-        with setup.muted(self) as frame:
-            if "board" in saved:
-                self.board = self.board or Board()
-                self.board.load(saved["board"])
-            if self.needs_setup:
-                self.set_up()
-            # A RUNNING node is not initialised again by a tick, yet its attributes are gone.
-            for node, letter in zip(self.nodes, saved["statuses"], strict=True):
-                if letter == "R" and not type(node).__module__.startswith("py_trees."):
-                    frame.node = node  # type: ignore[assignment]
-                    node.initialise()
-            position.load(self.nodes, saved)
-        for index in self.own_states or ():
-            self.own_states[index] = position.own_state(self.nodes[index])  # type: ignore[index]

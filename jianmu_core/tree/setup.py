@@ -1,18 +1,16 @@
-"""py_trees' `setup` and `shutdown`, which open and close what a node needs while it is loaded."""
+"""Running a tree's code outside its ticks: `setup`, `shutdown` and `terminate`."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from py_trees.behaviour import Behaviour
+from py_trees.common import Status
 
-from jianmu_core.tree.frame import CURRENT, MutedFrame
-
-if TYPE_CHECKING:
-    from jianmu_core.tree.runner import ReactiveRunner
+from jianmu_core.tree.frame import CURRENT, Frame, MutedFrame
+from jianmu_core.tree.protocols import Runner
 
 logger = logging.getLogger("jianmu")
 
@@ -24,7 +22,7 @@ def is_defined_by(node: Behaviour) -> bool:
 
 
 @contextlib.contextmanager
-def muted(runner: ReactiveRunner) -> Iterator[MutedFrame]:
+def muted(runner: Runner) -> Iterator[MutedFrame]:
     """Run code that recurs whenever a tree is loaded, and so must neither write state nor act."""
     frame = MutedFrame()
     frame.runner = runner
@@ -35,7 +33,7 @@ def muted(runner: ReactiveRunner) -> Iterator[MutedFrame]:
         CURRENT.reset(token)
 
 
-def set_up(runner: ReactiveRunner) -> None:
+def set_up(runner: Runner) -> None:
     """Set every node up, children first. If one raises, those before it are shut down again."""
     ready: list[Behaviour] = []
     try:
@@ -48,13 +46,32 @@ def set_up(runner: ReactiveRunner) -> None:
         raise
 
 
-def shut_down(runner: ReactiveRunner, nodes: Iterable[Behaviour]) -> None:
+def shut_down(runner: Runner, nodes: Iterable[Behaviour]) -> None:
     """Shut *nodes* down. One that raises does not stop the rest."""
     with muted(runner):
         for node in nodes:
             try:
                 node.shutdown()
             except Exception:
-                logger.exception(
-                    "Node %r of %r raised in shutdown.", node.name, runner.ctx.agent_id
-                )
+                logger.exception("Node %r of %r raised in shutdown.", node.name, runner.agent.id)
+
+
+def stop_all(runner: Runner) -> None:
+    """Stop the tree in a frame of its own, so that `terminate` may use state and `ctx`."""
+    frame = Frame()
+    frame.runner = runner
+    token = CURRENT.set(frame)
+    try:
+        # If a node raises, those that it kept from stopping are stopped one by one.
+        for node in (runner.root, *reversed(runner.nodes)):
+            if node.status is not Status.INVALID:
+                try:
+                    node.stop(Status.INVALID)
+                    frame.finish()
+                except Exception:
+                    logger.exception("A node of %r raised in terminate.", runner.agent.id)
+                    frame.abandon(None)
+                node.status = Status.INVALID
+    finally:
+        frame.runner = None  # type: ignore[assignment]
+        CURRENT.reset(token)

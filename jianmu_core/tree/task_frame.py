@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import CallRefusedError, ReplayError
-from jianmu_core.tree.draft import Watched
 from jianmu_core.tree.frame import EffectFrame, Frame
-from jianmu_core.tree.replay.arguments import Signature
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
 from jianmu_core.tree.replay.call import ALONE, Call, Missed
 from jianmu_core.tree.replay.errors import rebuild_error, record_error
 from jianmu_core.tree.replay.lanes import Lanes
 from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.replay.retries import drop_unwinding
 from jianmu_core.tree.replay.turns import Turns
+from jianmu_core.tree.state.draft import Watched
 
 if TYPE_CHECKING:
-    from jianmu_core.tree.nodes import Node
-    from jianmu_core.tree.runner import ReactiveRunner
+    from jianmu_core.tree.protocols import Leaf, Runner
 
 
 class StartAgainError(ReplayError):
@@ -31,9 +32,12 @@ class TaskFrame(Frame):
     """Any task of the node may make calls. `Turns` keeps their outcomes in order."""
 
     __slots__ = (
+        "_empty_takes",
         "_lanes",
+        "_thread",
         "_turns",
         "active",
+        "agent",
         "awaited",
         "blocked",
         "done",
@@ -42,9 +46,11 @@ class TaskFrame(Frame):
         "inside",
         "is_concurrent",
         "is_rehearsal",
+        "loop",
         "nested",
         "over",
         "result",
+        "services",
         "task",
         "timeouts",
     )
@@ -52,10 +58,13 @@ class TaskFrame(Frame):
     record: CallRecord
     task: asyncio.Task[Any]
 
-    def __init__(self, runner: ReactiveRunner, node: Node, record: CallRecord) -> None:
+    def __init__(self, runner: Runner, node: Leaf, record: CallRecord) -> None:
         super().__init__()
         self.runner = runner
         self.node = node
+        self.agent: Any = runner.agent
+        """The runtime's `Agent`, which this room cannot name."""
+        self.services = runner.agent.surroundings
         self.result: Any = None
         self.error: BaseException | None = None
         self.inside = EffectFrame(runner)
@@ -70,28 +79,29 @@ class TaskFrame(Frame):
         self.blocked: set[asyncio.Future[None]] = set()
         """Its waits that only someone else can end: for a reply, a decision or room."""
         self.active = 0
-        """Its effects in flight and its timers."""
+        """Its reasons to count as working although it is blocked, such as its deadlines."""
         self.awaited: dict[Call, asyncio.Task[Any]] = {}
         self.is_concurrent = False
         """A task other than its own has lately used `ctx`."""
         self.timeouts: tuple[Any, ...] = ()
         """The `ctx.timeout` blocks that it is in."""
         self.nested: tuple[TaskFrame, ...] = ()
+        self._empty_takes = 0
         self._lanes: Lanes | None = None
         self._turns: Turns | None = None
         self.resume(record)
 
     def start(self, task: asyncio.Task[Any]) -> None:
         """The node's code is about to run in *task*."""
-        self.task = task
+        self.task, self.loop, self._thread = task, task.get_loop(), threading.get_ident()
         if self.replay is not None:
-            self._turns = Turns(self, self.runner.agent.pacer, self.replay)
+            self._turns = Turns(self, self.services.pacer, self.replay)
 
     @property
     def turns(self) -> Turns:
         """Made on demand, since a node that awaits one call after another needs none."""
         if self._turns is None:
-            self._turns = Turns(self, self.runner.agent.pacer, None)
+            self._turns = Turns(self, self.services.pacer, None)
             if self.over or self.has_returned:
                 self._turns.close()
         return self._turns
@@ -114,6 +124,13 @@ class TaskFrame(Frame):
         if self.over or self.has_returned:
             TaskFrame.check(self)
         task = self.current_task()
+        if task is self.task and self._turns is None and sys.exception() is None:
+            call = self.record.add(kind, target, signature)
+            if self._empty_takes:
+                call.note_empty_takes(self._empty_takes)
+                self._empty_takes = 0
+            return call
+        self._record_empty_takes()
         if task is self.task:
             call = self._claim_or_add(kind, target, signature, "")
         else:
@@ -121,16 +138,33 @@ class TaskFrame(Frame):
         if isinstance(call.during, asyncio.CancelledError):
             call.mark_unwinding(True)
         if self._turns is not None:
-            self._turns.made(call)
+            self._turns.moved()
         return call
+
+    def note_empty_take(self) -> bool:
+        """Count a `take_messages` that finds nothing, unless it needs a record of its own.
+
+        A model's every step makes one, and the next call can carry their number for much less.
+        """
+        if self._turns is not None or self.is_concurrent or self.over or self.has_returned:
+            return False
+        if self.current_task() is not self.task or sys.exception() is not None:
+            return False
+        self._empty_takes += 1
+        return True
+
+    def _record_empty_takes(self) -> None:
+        for _ in range(self._empty_takes):
+            self.record.add("take", "", NO_ARGUMENTS).succeed([])
+        self._empty_takes = 0
 
     def _begin_in_lane(
         self, task: asyncio.Task[Any] | None, kind: str, target: str, signature: Signature
     ) -> Call:
         self.is_concurrent = True
         if self._lanes is None:
-            ctx = self.runner.ctx
-            self._lanes = Lanes(ctx.secrets, lambda error: record_error(error, ctx.conceal))
+            runner = self.runner
+            self._lanes = Lanes(runner.secrets, lambda error: record_error(error, runner.conceal))
         lane = self._lanes.name_of(task)
         call = self._claim_or_add(kind, target, signature, lane)
         if self.replay is not None and (raised := self.replay.error_before(call, lane)):
@@ -142,13 +176,13 @@ class TaskFrame(Frame):
 
     def current_task(self) -> asyncio.Task[Any] | None:
         """The task that is using `ctx`."""
-        try:
-            return asyncio.current_task()
-        except RuntimeError:
+        if threading.get_ident() != self._thread:
             raise CallRefusedError(
                 f"Node {self.node.name!r} made a ctx call from another thread. Return the thread's "
                 "result to the node, and make the call there."
-            ) from None
+            )
+        # Without the loop, Python 3.11 makes a system call to find it.
+        return asyncio.current_task(self.loop)
 
     def _failed_tasks(self) -> list[tuple[BaseException, int]]:
         return [] if self._lanes is None else self._lanes.failures
@@ -189,7 +223,7 @@ class TaskFrame(Frame):
         self.blocked.add(waiting)
         inner.start(self.awaited[call])
         for frame in (self, inner):
-            self.runner.agent.task_changed(frame)
+            self.services.tasks.task_changed(frame)
         try:
             yield inner
         finally:
@@ -197,7 +231,7 @@ class TaskFrame(Frame):
             self.nested = tuple(each for each in self.nested if each is not inner)
             self.blocked.discard(waiting)
             if not self.over:
-                self.runner.agent.task_changed(self)
+                self.services.tasks.task_changed(self)
 
     def hands_over_at_once(self, call: Call) -> bool:
         """Hand a call's outcome over without waiting, if nothing else could come first."""
@@ -211,12 +245,13 @@ class TaskFrame(Frame):
     def set_busy(self, busy: bool) -> None:
         """Have the session count the node as working, whatever it waits for."""
         self.active += 1 if busy else -1
-        if not self.over:
-            self.runner.agent.task_changed(self)
+        # One that waits for nobody counts as working anyway.
+        if self.blocked and not self.over:
+            self.services.tasks.task_changed(self)
 
     def start_afresh(self, record: CallRecord) -> None:
         """The node has saved its progress, and goes on with an empty *record*."""
-        self.record = record
+        self.record, self._empty_takes = record, 0
         if self._turns is not None:
             self._turns.close()
             self._turns = self.replay = self._lanes = None
@@ -232,7 +267,7 @@ class TaskFrame(Frame):
         if self._turns is not None:
             self._turns.close(go_on=True)
         if self.awaited or self.record.open:
-            await self.runner.ctx.calls().wind_up(self)
+            await self.services.calls.wind_up(self)
 
     def diverge(self, expected: Call, instead: str, missed: Missed = "call") -> ReplayError:
         self.forget_new_calls()
@@ -268,7 +303,7 @@ class TaskFrame(Frame):
         for frame in self.nested:
             frame.cut_off()
         self._lanes = None
-        self.runner.agent.task_changed(self)
+        self.services.tasks.task_changed(self)
 
 
 class NestedFrame(TaskFrame):

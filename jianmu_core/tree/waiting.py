@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from py_trees.behaviour import Behaviour
 from py_trees.composites import Parallel, Sequence
 from py_trees.decorators import Decorator
 
 from jianmu_core.contracts.errors import ConfigError
-from jianmu_core.tree.agent import Match
 from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.nodes import FAILURE, INVALID, RUNNING, SUCCESS, Node, Status
-
-if TYPE_CHECKING:
-    from jianmu_core.tree.runner import ReactiveRunner
+from jianmu_core.tree.protocols import Match, Runner
 
 
 class WaitForever(Node):
@@ -36,6 +33,7 @@ class WaitMessage(Node):
     """
 
     polled = False
+    waits_for_mail = True
 
     def __init__(
         self,
@@ -70,14 +68,18 @@ class WaitMessage(Node):
             self.passed_over = 0
             if self.timeout is not None:
                 self.tick_at = time.time() + self.timeout
-        while (message := runner.agent.take(self.match, self.passed_over)) is not None:
+        agent = runner.agent
+        take = agent.surroundings.post.take
+        while (message := take(agent, self.match, self.passed_over)) is not None:
             if hand is None:
                 hand = self.taken_mail = [message]
-                runner.hands += ((self, hand),)
+                runner.hold(self, hand)
             else:
                 hand.append(message)
-            runner.progressed = True
-            if (frame := CURRENT.get()) is not None:
+                runner.note_progress()
+            if (frame := CURRENT.get()) is not None and (
+                frame.request_id or type(message.request_id) is not str
+            ):
                 frame.serve(message.request_id)
             if len(hand) == self.count:
                 return SUCCESS
@@ -90,12 +92,12 @@ class WaitMessage(Node):
         timed_out = self.tick_at is not None and time.time() >= self.tick_at
         if timed_out or runner.bounced is not None:
             self.feedback_message = runner.bounced or f"no message within {self.timeout} s"
-            runner.bounced = None
+            runner.note_bounce(None)
             if self.taken_mail:
                 runner.leave_unread(self, f"the gather at node {self.name!r} was never completed")
             return FAILURE
-        if self.match is not None and runner.hosted:
-            self.passed_over = runner.agent.visible_seq  # type: ignore[attr-defined]
+        if self.match is not None:
+            self.passed_over = runner.agent.surroundings.post.visible_seq
         return RUNNING
 
     def stop(self, new_status: Status = INVALID) -> None:
@@ -105,7 +107,7 @@ class WaitMessage(Node):
         self.terminate(new_status)
         self.status = new_status
 
-    def _let_go(self, runner: ReactiveRunner) -> None:
+    def _let_go(self, runner: Runner) -> None:
         if self.status is RUNNING:
             # No node has seen a half-finished gather.
             runner.put_back(self)

@@ -51,7 +51,7 @@ def next_tick(root: Behaviour, progressed: bool) -> tuple[bool, bool, float | No
         elif isinstance(node, Node):
             if node.tick_at is not None:
                 deadlines.append(node.tick_at)
-            if node.polled or (isinstance(node, AsyncNode) and not node.has_pending_work):
+            if node.polled or (isinstance(node, AsyncNode) and node.async_task is None):
                 poll = True
         elif isinstance(node, timers.Timer):
             deadlines.append(node.finish_time)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from jianmu_core import AgentTeam, FormatError, connect
-from jianmu_core.runtime import layout
+from jianmu_core.storage import layout
 from jianmu_core.stores import Batch
 from tests.core.formats import mid_node
 from tests.core.formats.team import FOLDER, ROLES, leave_half_done, performed

@@ -1,6 +1,7 @@
 import pytest
 
 from jianmu_core import role
+from tests.support.saved import agents_are_saved  # noqa: F401
 
 
 @pytest.fixture

@@ -105,6 +105,10 @@ class Interpreter:
     def happen_in_a_thread(self, label, finding, seconds):
         self.world.note("acted", label, finding)
 
+    def limit(self, label, seconds):
+        """A simulated clock stands still, and asyncio runs timers of one instant in any order."""
+        return seconds + self.tick / 2 + int("".join(filter(str.isdigit, label))) * 1e-6
+
     def tasks(self, parts):
         return [asyncio.create_task(self.run(part)) for part in parts]
 
@@ -188,13 +192,13 @@ class Interpreter:
 
     async def do_patient(self, label, seconds, parts):
         with cancelling(self.tasks(parts)) as tasks:
-            done, _ = await asyncio.wait(tasks, timeout=seconds + self.tick / 2)
+            done, _ = await asyncio.wait(tasks, timeout=self.limit(label, seconds))
             await self.act(f"{label}.early", [task.result() for task in tasks if task in done])
             await asyncio.gather(*tasks)
 
     async def do_tardy(self, label, seconds, parts):
         with cancelling(self.tasks(parts)) as tasks:
-            done, _ = await asyncio.wait(tasks, timeout=seconds + self.tick / 2)
+            done, _ = await asyncio.wait(tasks, timeout=self.limit(label, seconds))
             await asyncio.gather(*tasks)
             return [task.result() for task in tasks if task in done]
 
@@ -215,14 +219,14 @@ class Interpreter:
         return "in time"
 
     async def do_timeout(self, label, seconds, parts):
-        return await self.limited(asyncio.timeout(seconds + self.tick / 2), parts[0])
+        return await self.limited(asyncio.timeout(self.limit(label, seconds)), parts[0])
 
     async def do_ctx_timeout(self, label, seconds, parts):
-        return await self.limited(self.ctx.timeout(seconds + self.tick / 2), parts[0])
+        return await self.limited(self.ctx.timeout(self.limit(label, seconds)), parts[0])
 
     async def do_wait_for(self, label, seconds, parts):
         try:
-            return await asyncio.wait_for(self.run(parts[0]), seconds + self.tick / 2)
+            return await asyncio.wait_for(self.run(parts[0]), self.limit(label, seconds))
         except TimeoutError:
             return "late"
 
@@ -275,7 +279,7 @@ OPTIONS = {"max_restarts": 50, "delivery_max_failures": 50, "restart_backoff_max
 async def start(team):
     """Begin the job with its mail, or attach to it."""
     team.spawn("clerk", agent_id="clerk")
-    if not team.runtime.get_host(team.spawn("job", agent_id="job")).run:
+    if team.runtime.get_host(team.spawn("job", agent_id="job")).status == "created":
         team.runtime.pause("job")
     for content in MAIL:
         await team.send(content, to_agent_id="job", dedupe_key=content)

@@ -18,7 +18,7 @@ from jianmu_core import (
     role,
     tool,
 )
-from jianmu_core.runtime import rehearsal
+from jianmu_core.api import rehearsal
 from jianmu_testing import SimulationError, simulate
 from tests.support import jianmu
 from tests.support.trees import Do, TreeRole
@@ -229,7 +229,9 @@ async def test_a_check_names_the_agent_that_it_had_no_time_for(open_team, store,
 
     @role
     async def job(profile, state, ctx):
-        await asyncio.sleep(pauses.pop() if pauses else 60)
+        if not pauses:
+            await asyncio.Event().wait()
+        pauses.clear()
         await ctx.effect(abs, 0, needs_approval=True)
 
     team = await open_team(job)

@@ -9,12 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import AgentInfo, ConfigError, NodeInfo, Wait
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, Piece, amount, branch, show, spending, status, table
 from jianmu_core.cli.operate.target import AGENT_HELP, Roster, Target, on_session
-from jianmu_core.contracts.errors import ConfigError
-from jianmu_core.reading import AgentInfo, NodeInfo
-from jianmu_core.runtime.explain import Wait
 
 _DEEPEST_DRAWN = 12
 _SAID_BY_STATUS = ("held", "failed", "pause", "task")

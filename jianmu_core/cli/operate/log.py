@@ -11,12 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import AgentEvent, Client, UnknownNameError
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, block, show
 from jianmu_core.cli.operate.target import AGENT_HELP, Roster, Target, goes_by, on_session
-from jianmu_core.client import Client
-from jianmu_core.contracts.errors import UnknownNameError
-from jianmu_core.contracts.events import AgentEvent
 
 _PAGE = 10_000
 _WIDTH = 160

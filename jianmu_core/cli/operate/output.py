@@ -11,9 +11,8 @@ from typing import Any
 
 import typer
 
+from jianmu_core import BudgetSpec, Usage
 from jianmu_core.cli import kit
-from jianmu_core.contracts.models import Usage
-from jianmu_core.contracts.profiles import BudgetSpec
 
 DIM = "bright_black"
 STATUS_COLOURS = {

@@ -12,13 +12,18 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import (
+    AgentRuntime,
+    ConfigError,
+    FormatError,
+    MessageStore,
+    SessionOwnedError,
+    connect,
+)
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import ago, counted, show, status, table
 from jianmu_core.cli.operate.target import Target
-from jianmu_core.client import connect
-from jianmu_core.contracts.errors import ConfigError, FormatError, SessionOwnedError
-from jianmu_core.contracts.stores import MessageStore, SessionInfo
-from jianmu_core.runtime.front import AgentRuntime
+from jianmu_core.stores import SessionInfo
 
 sessions = typer.Typer()
 

@@ -12,12 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import AgentInfo, AgentStatus, BudgetSpec, ConfigError, unknown_name
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import amount, spending, table
 from jianmu_core.cli.operate.target import AGENT_HELP, AgentArgument, Target, on_session
-from jianmu_core.contracts.errors import ConfigError, unknown_name
-from jianmu_core.contracts.profiles import AgentStatus, BudgetSpec
-from jianmu_core.reading import AgentInfo
 
 DataOption = Annotated[bool, typer.Option("--data", help="Read it as JSON, not as text.")]
 

@@ -15,12 +15,9 @@ from typing import Annotated, Any
 
 import typer
 
+from jianmu_core import AgentEvent, AgentInfo, Client, ConfigError, connect, unknown_name
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, show
-from jianmu_core.client import Client, connect
-from jianmu_core.contracts.errors import ConfigError, unknown_name
-from jianmu_core.contracts.events import AgentEvent
-from jianmu_core.reading import AgentInfo
 
 AGENT_HELP = "An agent's id, its name in `jianmu ps`, or a role that only it has."
 AgentArgument = Annotated[str, typer.Argument(help=AGENT_HELP)]

@@ -10,14 +10,10 @@ from typing import Annotated
 
 import typer
 
+from jianmu_core import AgentInfo, AgentRuntime, Approval, JianmuError, Wait
 from jianmu_core.cli import kit
 from jianmu_core.cli.operate.output import DIM, counted, show, spending, status
 from jianmu_core.cli.operate.target import AGENT_HELP, Roster, Target, on_session
-from jianmu_core.contracts.errors import JianmuError
-from jianmu_core.contracts.tools import Approval
-from jianmu_core.reading import AgentInfo
-from jianmu_core.runtime.explain import Wait
-from jianmu_core.runtime.front import AgentRuntime
 
 _ALIKE_SHOWN = 3
 _WAITS_SHOWN = 30

@@ -5,38 +5,40 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jianmu_core.contracts.errors import unknown_name
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.tools import Approval
 from jianmu_core.contracts.values import json_value, state_value
+from jianmu_core.runtime.engine.agent import Agent
+from jianmu_core.runtime.engine.directory import Directory
+from jianmu_core.runtime.engine.ids import Ids
+from jianmu_core.runtime.engine.tasks import Tasks
+from jianmu_core.storage.journal import Journal
+from jianmu_core.storage.tables import Table
 from jianmu_core.tree.replay.call import WAITING, Call
-
-if TYPE_CHECKING:
-    from jianmu_core.runtime.host import Host
-    from jianmu_core.runtime.session import Session
 
 
 class Approvals:
     """Each approval belongs to one call with its exact arguments, and is decided once."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._table = session.tables.approvals
+    def __init__(
+        self, journal: Journal, table: Table[Approval], directory: Directory, tasks: Tasks, ids: Ids
+    ) -> None:
+        self._journal, self._table, self._directory = journal, table, directory
+        self._tasks, self._ids = tasks, ids
 
-    def request(self, host: Host, call: Call, defaults: dict[str, Any] | None = None) -> None:
+    def request(self, agent: Agent, call: Call, defaults: dict[str, Any] | None = None) -> None:
         """Queue a call. *defaults* are a tool's values for the arguments that it was not given."""
         shown = call.arguments
         if defaults:
             shown = shown | {name: value for name, value in defaults.items() if name not in shown}
         reason: Any = "outcome_unknown" if call.began else "needs_approval"
-        approval = Approval(
-            self._session.short_id(), host.id, call.target, shown, reason, time.time()
-        )
+        approval = Approval(self._ids.short(), agent.id, call.target, shown, reason, time.time())
         self._table.put(approval.id, approval)
         call.await_decision(approval.id)
-        self._session.journal.emit("approval_requested", host, (asdict, approval))
+        self._journal.emit("approval_requested", agent, (asdict, approval))
 
     def withdraw(self, call: Call) -> None:
         """Take a call out of the queue, undecided."""
@@ -69,11 +71,10 @@ class Approvals:
         return self._table.rows[approval_id]
 
     def _decide(self, approval_id: str, decide: Callable[[Call], None]) -> None:
-        session = self._session
-        host = session.directory.get(self._find(approval_id).agent_id)
+        agent = self._directory.get(self._find(approval_id).agent_id)
         self._table.pop(approval_id)
-        for record in host.runner.records.values():
+        for record in agent.runner.records.values():
             for call in list(record.open.values()):
                 if call.state == WAITING and call.approval_id == approval_id:
                     decide(call)
-                    session.journal.after_commit(session.scheduler.wake_all, call.wait_list())
+                    self._tasks.wake_after_commit(call.wait_list())

@@ -1,31 +1,22 @@
-"""`ctx.effect` and `ctx.nested`: recorded calls of the user's own functions."""
+"""Recorded calls of the user's own functions, and `ctx.nested`, which is the plainest."""
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import contextlib
-import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jianmu_core.contracts.errors import JianmuError
 from jianmu_core.contracts.values import state_value
-from jianmu_core.runtime.calls.effects import Act
-from jianmu_core.runtime.calls.outcomes import Work
-from jianmu_core.tools import call_in_thread
-from jianmu_core.tree.agent import EffectOptions, Invocation
+from jianmu_core.runtime.calls.base import CallKind
 from jianmu_core.tree.frame import CURRENT
+from jianmu_core.tree.protocols import Invocation, Key, Pending
 from jianmu_core.tree.replay import bindings, results
 from jianmu_core.tree.replay.arguments import EffectArguments
 from jianmu_core.tree.replay.call import DONE, Call
 from jianmu_core.tree.task_frame import TaskFrame
-
-if TYPE_CHECKING:
-    from jianmu_core.runtime.session import Session
 
 
 class FunctionCall:
@@ -39,18 +30,18 @@ class FunctionCall:
             raise TypeError(f"ctx.{method} takes a function and its arguments: ctx.{method}(f, x).")
         self.callee = bindings.resolve(*invocation)
         self.name = self.callee.name
-        self._ctx = frame.runner.ctx
+        self._runner = frame.runner
         self._result_type = results.declared_by(self.callee.function)
 
     def arguments(self) -> EffectArguments:
         """Its arguments as they are now."""
-        return EffectArguments(self.callee, self.keywords, self._ctx.secrets())
+        return EffectArguments(self.callee, self.keywords, self._runner.secrets())
 
     def check_replayable(self, frame: TaskFrame, call: Call) -> None:
         """Stop a node that would miss what the function wrote to its variables the first time."""
         if call.state != DONE or call.signature.fingerprint is None or call.position is not None:
             return
-        secrets = self._ctx.secrets()
+        secrets = self._runner.secrets()
         name = bindings.hidden_output(
             self.callee, _running_code(frame), lambda value: secrets and secrets.path_of(value)
         )
@@ -74,98 +65,26 @@ class FunctionCall:
         return results.load(stored, self._result_type)
 
 
-class Effect(Act):
-    """One `ctx.effect`."""
+class NestedCalls(CallKind[FunctionCall]):
+    """`ctx.nested`. Its function runs in the task that awaits it."""
 
-    __slots__ = ("_arguments", "_called", "_options", "_thread")
+    def call(self, frame: TaskFrame, key: Key, invocation: Invocation) -> Pending[Any]:
+        """Record a nested call, and give the coroutine of its result."""
+        called = FunctionCall(frame, "nested", invocation)
+        call = frame.begin("nested", called.name, key or called.arguments().signature())
+        if frame.replay is not None:
+            called.check_replayable(frame, call)
+        return self._outcome(frame, call, called)
 
-    def __init__(
-        self,
-        session: Session,
-        called: FunctionCall,
-        arguments: EffectArguments,
-        options: EffectOptions,
-    ) -> None:
-        self.session = session
-        self._called, self._arguments, self._options = called, arguments, options
-        self._thread: concurrent.futures.Future[Any] | None = None
+    def _result_of(self, call: Call, job: FunctionCall) -> Any:
+        return job.load(call.value)
 
-    def result_of(self, call: Call) -> Any:
-        return self._called.load(call.value)
-
-    async def run(self, frame: TaskFrame, call: Call) -> Any:
-        retry_safe, needs_approval, timeout = self._options
-        while True:
-            if needs_approval:
-                # Another task of the node may have edited an argument during the wait.
-                self._arguments = self._called.arguments()
-            shown, terms = self._arguments.for_a_decision(needs_approval)
-            if self.admit(frame, call, shown, needs_approval, terms=terms):
-                break
-            await self.await_admission(frame, call)
-            if call.settled:
-                return call.value
-        begin = functools.partial(self._begin, call)
-        logged = self._arguments.for_the_log()
-        return self._called.store(await self.act(frame, call, begin, (retry_safe, timeout), logged))
-
-    def _begin(self, call: Call) -> Any:
-        function, args, keywords = self._called.function, self._called.args, self._called.keywords
-        if "idempotency_key" not in keywords and _takes_key(function, len(args)):
-            keywords = {**keywords, "idempotency_key": call.token}
-        if _is_async(function):
-            return function(*args, **keywords)
-        thread = self._thread = concurrent.futures.Future()
-
-        def run_and_report() -> Any:
-            if not thread.set_running_or_notify_cancel():
-                return None
-            try:
-                thread.set_result(function(*args, **keywords))
-            except BaseException as error:
-                thread.set_exception(error)
-            return thread.result()
-
-        return call_in_thread(run_and_report)
-
-    def cut_short(self, frame: TaskFrame, call: Call) -> None:
-        """A thread cannot be stopped. Its result is kept, for a retry of the node to use."""
-        thread = self._thread
-        if thread is not None and thread.cancel() and not self.session.stopped:
-            self.never_ran(frame, call)
-            return
-        super().cut_short(frame, call)
-        if thread is not None and not self.session.stopped:
-            call.leave_running(asyncio.wrap_future(thread), self._landed)
-
-    def _landed(self, call: Call, thread: asyncio.Future[Any]) -> None:
-        if not (thread.cancelled() or thread.exception() or self.session.stopped):
-            if inspect.iscoroutine(result := thread.result()):
-                result.close()
-            else:
-                with contextlib.suppress(JianmuError):
-                    call.succeed(self._called.store(result))
-        self.session.scheduler.wake_all(call.waiters)
-
-
-class Nested(Work):
-    """One `ctx.nested`. Its function runs in the task that awaits it."""
-
-    __slots__ = ("_called",)
-
-    def __init__(self, called: FunctionCall) -> None:
-        self._called = called
-
-    def result_of(self, call: Call) -> Any:
-        return self._called.load(call.value)
-
-    async def carry_out(self, frame: TaskFrame, call: Call) -> None:
-        called = self._called
+    async def _carry_out(self, frame: TaskFrame, call: Call, job: FunctionCall) -> None:
         call.start()
         with frame.nest(call) as inner:
             CURRENT.set(inner)
             try:
-                result = called.store(await called.function(*called.args, **called.keywords))
+                result = job.store(await job.function(*job.args, **job.keywords))
                 await inner.wind_up()
             except BaseException as error:
                 if inner.over:
@@ -176,7 +95,7 @@ class Nested(Work):
                 frame.fail(call, error)
                 return
         if call.inner is not None and call.inner.has_loose_calls:
-            frame.runner.agent.forget(call.inner)
+            frame.services.calls.forget(frame.agent, call.inner)
         call.record.close_inside(call)
         call.succeed(result)
 
@@ -190,27 +109,3 @@ def _running_code(frame: TaskFrame) -> Iterator[CodeType]:
     while inspect.iscoroutine(waiting):
         yield waiting.cr_code
         waiting = waiting.cr_await
-
-
-def parameters_of(function: Callable[..., Any]) -> str:
-    """The names of a function's parameters, for which an approval holds."""
-    try:
-        return " ".join(inspect.signature(function).parameters)
-    except ValueError:
-        return ""
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    is_async = inspect.iscoroutinefunction
-    return is_async(function) or is_async(type(function).__call__)
-
-
-def _takes_key(function: Callable[..., Any], given: int) -> bool:
-    code = getattr(function, "__code__", None)
-    is_plain = code is not None and not hasattr(function, "__wrapped__")
-    if is_plain and "idempotency_key" not in code.co_varnames:  # type: ignore[union-attr]
-        return False
-    try:
-        return "idempotency_key" in list(inspect.signature(function).parameters)[given:]
-    except ValueError:
-        return False

@@ -3,77 +3,132 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
+import functools
 import time
+from collections.abc import Awaitable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jianmu_core.contracts.values import copy_value
-from jianmu_core.runtime.calls.outcomes import Work
-from jianmu_core.tree.replay.arguments import Signature
-from jianmu_core.tree.replay.call import NEW, Call
+from jianmu_core.contracts.checks import check_seconds, check_timeout
+from jianmu_core.contracts.messages import Message
+from jianmu_core.contracts.values import copy_value, json_value
+from jianmu_core.runtime.calls.base import CallKind
+from jianmu_core.runtime.engine.mail.asks import Asks, timed_out
+from jianmu_core.runtime.engine.scheduler import Scheduler
+from jianmu_core.runtime.engine.tasks import Tasks
+from jianmu_core.storage.journal import Journal
+from jianmu_core.storage.lifetime import Lifetime
+from jianmu_core.tree.protocols import Key, Pending
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
+from jianmu_core.tree.replay.call import DONE, NEW, STARTED, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
-if TYPE_CHECKING:
-    from jianmu_core.runtime.session import Session
 
+class AskCalls(CallKind[tuple[Any, float | None]]):
+    """`ctx.ask`. Its job is the request's content and its time-out."""
 
-class Ask(Work):
-    """One `ctx.ask`."""
+    def __init__(
+        self, journal: Journal, lifetime: Lifetime, scheduler: Scheduler, asks: Asks
+    ) -> None:
+        super().__init__(journal, lifetime, scheduler)
+        self._asks = asks
 
-    __slots__ = ("_content", "_session", "_timeout")
+    def call(
+        self, frame: TaskFrame, key: Key, content: Any, target: str, timeout: float | None
+    ) -> Pending[Message]:
+        """Record an ask and send its request, and give the coroutine of its reply."""
+        check_timeout(timeout)
+        content = json_value(content, "The message")
+        call = frame.begin("ask", target, key or frame.sign(content))
+        if frame.replay is None or frame.replay.is_used_up:
+            self._send_once(frame, call, content, timeout)
+        return self._outcome(frame, call, (content, timeout))
 
-    def __init__(self, session: Session, content: Any, timeout: float | None) -> None:
-        self._session, self._content, self._timeout = session, content, timeout
+    def send(self, frame: TaskFrame, call: Call, content: Any, timeout: float | None) -> None:
+        """Send the request of a call. *content* is in its stored form."""
+        deadline = None if timeout is None else time.time() + timeout
+        self._asks.send(frame.agent, call, content, deadline)
 
-    def send(self, frame: TaskFrame, call: Call) -> None:
-        """Send the request, unless an earlier attempt did."""
+    async def wait(self, frame: TaskFrame, call: Call) -> None:
+        """Return once the call has its reply or its error, and that is committed."""
+        # With other tasks about, their calls belong in the same commit.
+        if call.state == STARTED and not frame.is_concurrent:
+            self._scheduler.serve_now()
+        if call.state == STARTED:
+            self._asks.track(frame.agent, call)
+            if call.deadline is None:
+                await self._tasks.park(frame, call.wait_list())
+            else:
+                give_up = functools.partial(self._asks.give_up, call.token, timed_out(call.target))
+                await self._tasks.park_until(frame, call.wait_list(), call.deadline, give_up)
+        elif call.state == DONE and call.value.seq > self._journal.visible_seq:
+            await self._journal.flush()
+        if self._tasks.must_wait(frame):
+            await self._tasks.pass_gate(frame)
+
+    def _send_once(self, frame: TaskFrame, call: Call, content: Any, timeout: float | None) -> None:
         if call.state == NEW:
             try:
-                self._session.asks.start(frame, call, self._content, self._timeout)
+                self.send(frame, call, content, timeout)
             except Exception as error:
                 frame.fail(call, error)
 
-    async def carry_out(self, frame: TaskFrame, call: Call) -> None:
-        self.send(frame, call)
-        await self._session.asks.wait(frame, call)
+    def _carry_out(
+        self, frame: TaskFrame, call: Call, job: tuple[Any, float | None]
+    ) -> Awaitable[None]:
+        self._send_once(frame, call, *job)
+        return self.wait(frame, call)
 
-    def abandon(self, call: Call) -> None:
-        self._session.asks.stop_waiting(call)
+    def _abandon(self, call: Call) -> None:
+        self._asks.stop_waiting(call)
 
-    def result_of(self, call: Call) -> Any:
+    def _result_of(self, call: Call, job: object) -> Any:
         return copy_value(call.value)
 
 
-class Sleep(Work):
-    """Any `ctx.sleep`."""
+class Timers(CallKind[None]):
+    """`ctx.sleep` and `ctx.timeout`."""
 
-    __slots__ = ("_session",)
+    def sleep(self, frame: TaskFrame, key: Key, seconds: float) -> Pending[None]:
+        """Record a sleep with its deadline, and give the coroutine that waits for that."""
+        check_seconds("A sleep", max(seconds, 0))
+        call = frame.begin("sleep", "", key or NO_ARGUMENTS)
+        if call.state == NEW:
+            call.start(deadline=time.time() + seconds)
+        return self._outcome(frame, call, None)
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def timeout(
+        self, frame: TaskFrame, key: Key, seconds: float | None
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """A block that is recorded when it is entered."""
+        if seconds is None:
+            return contextlib.nullcontext()
+        check_seconds("A timeout", max(seconds, 0))
+        return Timeout(self._tasks, self._lifetime, frame, key, seconds)
 
-    async def carry_out(self, frame: TaskFrame, call: Call) -> None:
-        scheduler, deadline = self._session.scheduler, call.deadline or 0.0
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(deadline - time.time(), scheduler.wake_all, call.wait_list())
-        scheduler.add_deadline(frame, deadline)
-        try:
-            await scheduler.park(frame, call.wait_list())
-        finally:
-            timer.cancel()
-            scheduler.remove_deadline(frame, deadline)
+    async def _carry_out(self, frame: TaskFrame, call: Call, job: None) -> None:
+        tasks, waiters = self._tasks, call.wait_list()
+        await tasks.park_until(
+            frame, waiters, call.deadline or 0.0, lambda: tasks.wake_all(waiters)
+        )
         call.succeed(None)
-        await self._session.calls.pass_gate(frame)
+        await tasks.pass_gate(frame)
 
 
 class Timeout:
     """One `ctx.timeout` block. Running out is an outcome, and takes its turn like any other."""
 
     def __init__(
-        self, session: Session, frame: TaskFrame, key: Signature | None, seconds: float
+        self,
+        tasks: Tasks,
+        lifetime: Lifetime,
+        frame: TaskFrame,
+        key: Signature | None,
+        seconds: float,
     ) -> None:
-        self._session, self._frame = session, frame
+        self._tasks, self._lifetime, self._frame = tasks, lifetime, frame
         # Its length only says which of several blocks it is most likely to be.
         self._signature = key or Signature(f"{seconds:g}", "any length")
         self._seconds = seconds
@@ -94,7 +149,7 @@ class Timeout:
         if call.settled or self._deadline <= time.time():
             self._run_out()
             return
-        self._session.scheduler.add_deadline(frame, self._deadline)
+        self._tasks.add_deadline(frame, self._deadline)
         # Outside the node's context, since it is not one of the node's own timers.
         self._timer = asyncio.get_running_loop().call_later(
             self._deadline - time.time(), self._run_out, context=contextvars.Context()
@@ -112,7 +167,7 @@ class Timeout:
 
     def _run_out(self) -> None:
         self._stop_timer()
-        if self._frame.over or (self._session.closing and self._call.turn is None):
+        if self._frame.over or (self._lifetime.closing and self._call.turn is None):
             return
         if not self._call.settled:
             self._call.succeed(None)
@@ -127,7 +182,7 @@ class Timeout:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-            self._session.scheduler.remove_deadline(self._frame, self._deadline)
+            self._tasks.remove_deadline(self._frame, self._deadline)
 
     async def __aexit__(
         self,

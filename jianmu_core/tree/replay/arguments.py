@@ -68,18 +68,20 @@ def sign(arguments: Any, secrets: Secrets | None, shown: Any = None) -> Signatur
     return Signature(_digest(text), by_path, summary)
 
 
-def sign_key(call_key: object) -> Signature:
-    """The signature of a call that goes by its `call_key`."""
+def sign_key(call_key: object) -> Signature | None:
+    """The signature of a call that goes by its `call_key`, or None if it has none."""
+    if type(call_key) is str:
+        return _sign_text(call_key)
+    if call_key is None:
+        return None
     if not is_immutable(call_key):
         raise ConfigError(f"A call_key is text, a number or a tuple of those, not {call_key!r}.")
-    return _key_signature(
-        f'"{call_key}"' if type(call_key) is str else _canonical(describe(call_key))
-    )
+    return Signature("=" + _digest(_canonical(describe(call_key))))
 
 
 @functools.lru_cache(maxsize=1024)
-def _key_signature(text: str) -> Signature:
-    return Signature("=" + _digest(text))
+def _sign_text(call_key: str) -> Signature:
+    return Signature("=" + _digest(_canonical(call_key)))
 
 
 def _digest(text: str) -> str:

@@ -12,13 +12,14 @@ of the work. What the node was told, and when, is apart from it: see `hand_over`
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 
 from jianmu_core.contracts.codec import from_json, to_json
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
 from jianmu_core.tree.replay.errors import rebuild_error
+from jianmu_core.tree.replay.pacer import NEAR
 
 if TYPE_CHECKING:
     from jianmu_core.tree.replay.record import CallRecord
@@ -35,25 +36,18 @@ OUTSIDE_EFFECTS = ("effect", "tool")
 AWAITED = (*OUTSIDE_EFFECTS, "model", "ask", "sleep", "map", "nested")
 _HARMLESS_UNTIL_SETTLED = ("model", "sleep", "timeout")
 
+IN_HANDLER = "!"
+
 ALONE = -1
 """The `batch` of an outcome that nothing else in its node could have overtaken."""
 
-_ALWAYS_STORED = (
-    *(
-        "lane",
-        "since",
-        "made_at",
-        "position",
-        "is_unplaced",
-        "optional",
-        "missed",
-        "unwinding",
-        "task_error",
-    ),
-    *("turn", "batch", "handed_at", "cancelled", "rank", "began"),
+_STORED_WHEN_DONE = (
+    *("lane", "position", "is_unplaced", "optional", "missed", "unwinding", "task_error"),
+    *("since", "made_at", "turn", "batch", "handed_at", "cancelled", "rank", "began"),
+    *("timer_gap", "timer_restarts", "empty_takes"),
 )
-_STORED_UNTIL_DONE = (
-    *_ALWAYS_STORED,
+_STORED_FIELDS = (
+    *_STORED_WHEN_DONE,
     *("token", "deadline", "retry_safe", "arguments", "terms", "parameters", "approval_id"),
     *("raised", "inline_result", "was_acted_on"),
 )
@@ -88,9 +82,9 @@ class Call:
     """One `ctx` call. Most need few of these fields, so the defaults stay on the class."""
 
     # How a replay knows it.
-    signature: Signature = NO_ARGUMENTS
     lane: str = ""
-    """The task that made it, which tells identical calls apart. The node's own has no name."""
+    """The name of the task that made it, which tells identical calls apart. The node's own task has
+    none. `IN_HANDLER` at its end means that an exception was being handled."""
     position: int | None = None
     """Set for a call from format 1, which is known by its place among the node's calls."""
     is_unplaced: bool = False
@@ -103,14 +97,18 @@ class Call:
     """The exception that ended its task after this, the task's last call."""
     missed: Missed | None = None
 
+    empty_takes: int = 0
+    """How often its task had just called `take_messages` and found nothing."""
+
     # Its place in time. A turn is the handing over of one outcome, and times count from the start.
-    since: int = 0
-    """How many turns had passed when it was made."""
-    made_at: float = 0.0
     turn: int | None = None
     batch: int | None = None
     """The first turn of the outcomes that were handed over together with it, or `ALONE`."""
     handed_at: float = 0.0
+    timer_gap: float = NEAR
+    """The seconds from then until the node's next asyncio timer, if there was one so near."""
+    timer_restarts: Sequence[float] = ()
+    """On a record's first call: the times at which replays started the node's timers afresh."""
     cancelled: bool = False
     """Its outcome, as the node saw it, was a cancellation."""
     rank: int | None = None
@@ -142,8 +140,8 @@ class Call:
     inner: CallRecord | None = None
 
     # The rest lives only in this process.
-    detail: Any = None
-    """For its events: the id that the model gave a tool call."""
+    tool_call_id: str | None = None
+    """The id that a model gave this call of a tool."""
     started_at: float | None = None
     error: BaseException | None = None
     during: BaseException | None = None
@@ -152,11 +150,28 @@ class Call:
     """What is carrying it out."""
     waiters: Waiters | None = None
 
-    def __init__(self, record: CallRecord, key: int | str, kind: str, target: str) -> None:
+    def __init__(
+        self,
+        record: CallRecord,
+        key: int | str,
+        kind: str,
+        target: str,
+        signature: Signature = NO_ARGUMENTS,
+        since: int = 0,
+        made_at: float = 0.0,
+    ) -> None:
         self.record = record
         self.key = key
         self.kind = kind
         self.target = target
+        self.signature = signature
+        self.since = since
+        """How many turns had passed when it was made."""
+        self.made_at = made_at
+        # Every call reads these, which is much quicker on an instance than on its class.
+        self.state = NEW
+        self.began = self.cancelled = False
+        self.turn = self.task = self.waiters = self.token = self.approval_id = None
 
     # What becomes of the work.
 
@@ -187,12 +202,18 @@ class Call:
         self.record.save(self)
 
     def start(
-        self, token: Any = None, *, retry_safe: bool = False, deadline: float | None = None
+        self,
+        token: Any = None,
+        *,
+        retry_safe: bool = False,
+        deadline: float | None = None,
+        at: float | None = None,
     ) -> None:
-        """The work begins."""
+        """The work begins. A call that leaves the runtime notes the Unix time *at* which it did."""
         assert self.state not in SETTLED, "a call that has its outcome must not act again"
         self.state, self.began = STARTED, True
         self.token, self.retry_safe, self.deadline = token, retry_safe, deadline
+        self.started_at = at
         self.record.save(self)
 
     def note_acted_on(self) -> None:
@@ -209,6 +230,10 @@ class Call:
         """It has its result."""
         self.state, self.value = DONE, value
         self.record.save(self)
+
+    def hold_progress(self, kind: str, progress: Any) -> None:
+        """Be the one entry of a record that has started again. The record saves it."""
+        self.kind, self.state, self.value = kind, DONE, progress
 
     def fail(
         self,
@@ -232,17 +257,17 @@ class Call:
 
     # What the node is told.
 
-    def hand_over(self, batch: int | None = None) -> None:
+    def hand_over(self, batch: int | None = None, timer_gap: float = NEAR) -> None:
         """The node gets its outcome now, in the next turn."""
-        self.turn, self.handed_at = self.record.next_turn(), self.record.clock()
+        self.turn, self.handed_at = self.record.take_turn(self)
         self.batch = batch
-        # It need not be committed before something that the node does next.
-        self.record.changed[self.key] = self
+        if batch != ALONE and timer_gap != self.timer_gap:
+            self.timer_gap = timer_gap
 
-    def cancel(self, cancellation: BaseException) -> None:
+    def cancel(self, cancellation: BaseException, timer_gap: float) -> None:
         """The node no longer waits for it."""
         self.cancelled, self.error = True, cancellation
-        self.hand_over()
+        self.hand_over(None, timer_gap)
         self.record.save(self)
 
     def take_back(self) -> None:
@@ -268,11 +293,9 @@ class Call:
             self.optional, self.missed = False, None
             self.record.changed[self.key] = self
 
-    def retime(self, made_at: float, handed_at: float | None) -> None:
-        """Take the times at which a replay made it, and had its outcome."""
-        self.made_at = made_at
-        if handed_at is not None:
-            self.handed_at = handed_at
+    def note_timer_restarts(self, times: list[float]) -> None:
+        """Note when replays ended with timers pending."""
+        self.timer_restarts = times
         self.record.changed[self.key] = self
 
     def mark_unwinding(self, unwinding: bool) -> None:
@@ -359,11 +382,11 @@ class Call:
 
     # What lives only in this process.
 
-    def take_up(self, task: asyncio.Future[Any]) -> None:
+    def attach_task(self, task: asyncio.Future[Any]) -> None:
         """*task* carries it out."""
         self.task = task
 
-    def put_down(self) -> float | None:
+    def detach_task(self) -> float | None:
         """Its task is done with it. Gives the time at which it had started, if it had."""
         started_at, self.started_at = self.started_at, None
         if isinstance(self.task, asyncio.Task):
@@ -382,18 +405,25 @@ class Call:
         self.task = thread
         thread.add_done_callback(ended)
 
-    def note_start(self, at: float | None) -> float:
-        """Note the Unix time at which it started."""
+    def note_start(self, at: float | None) -> None:
+        """Note the Unix time at which it started, apart from `start`."""
         self.started_at = at
-        return at or 0.0
 
-    def note_detail(self, detail: Any) -> None:
-        """Note what its events should say of it."""
-        self.detail = detail
+    def note_parameters(self, parameters: str, tool_call_id: str | None) -> None:
+        """Note the parameters of its tool or function, and the id that a model gave it."""
+        self.parameters, self.tool_call_id = parameters, tool_call_id
 
-    def note_parameters(self, parameters: str) -> None:
-        """Note the parameters of its tool or function."""
-        self.parameters = parameters
+    def note_empty_takes(self, count: int) -> None:
+        """Note the calls of `take_messages` before it, which have no record of their own."""
+        self.empty_takes = count
+
+    def set_inner(self, inner: CallRecord | None) -> None:
+        """Give it the record of the calls that are made inside it, or take that away."""
+        self.inner = inner
+
+    def note_lane(self, lane: str) -> None:
+        """Note the task that made it."""
+        self.lane = lane
 
     def note_attempt(self, during: BaseException | None) -> None:
         """An attempt has made it, while handling the exception *during* if there is one."""
@@ -409,8 +439,12 @@ class Call:
     def to_json(self) -> list[Any]:
         """The stored form."""
         own = vars(self)
-        names = _ALWAYS_STORED if self.state == DONE else _STORED_UNTIL_DONE
-        fields = {name: own[name] for name in names if name in own}
+        names = _STORED_WHEN_DONE if self.state == DONE else _STORED_FIELDS
+        fields = {
+            name: own[name]
+            for name in names
+            if name in own and own[name] is not None and own[name] is not False
+        }
         value = list(self.value) if self.state == FAILED else to_json(self.value)
         return [self.key, self.kind, self.target, self.state, value, self.signature, fields]
 
@@ -418,10 +452,9 @@ class Call:
     def from_json(cls, record: CallRecord, data: list[Any]) -> Call:
         """The reverse of `to_json`."""
         key, kind, target, state, value, signature, fields = data
-        call = cls(record, key, kind, target)
+        call = cls(record, key, kind, target, Signature(*signature))
         call.state, call.value = state, Failure(*value) if state == FAILED else from_json(value)
-        call.signature = Signature(*signature)
-        vars(call).update({name: fields[name] for name in _STORED_UNTIL_DONE if name in fields})
+        vars(call).update({name: fields[name] for name in _STORED_FIELDS if name in fields})
         return call
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
-from jianmu_core.tree.replay.call import Call
+from jianmu_core.tree.replay.call import IN_HANDLER, Call
 from jianmu_core.tree.replay.record import CallRecord
 
 Identity = tuple[str, str, str | None]
@@ -19,7 +20,8 @@ class Replay:
 
     def __init__(self, record: CallRecord) -> None:
         self.recorded = frozenset(record.calls)
-        self.unmade = set(record.calls)
+        calls = [each for call in record.calls for each in (*_empty_takes_before(call), call)]
+        self.unmade = set(calls)
         self.script = deque(
             sorted((call for call in record.calls if call.turn is not None), key=_turn_of)
         )
@@ -33,9 +35,11 @@ class Replay:
         self._lanes_seen: set[str] = set()
         self._takes = [call for call in record.calls if call.kind == "take" and call.value]
         self._task_errors = {
-            call.lane.rstrip("!"): call.task_error for call in record.calls if call.task_error
+            call.lane.rstrip(IN_HANDLER): call.task_error
+            for call in record.calls
+            if call.task_error
         }
-        for call in sorted(record.calls, key=lambda call: (call.optional, call.since)):
+        for call in sorted(calls, key=lambda call: (call.optional, call.since)):
             self._index(call)
 
     def _index(self, call: Call) -> None:
@@ -128,6 +132,13 @@ class Replay:
         """The `seq` of each message that an earlier attempt took, and this one has not yet."""
         self._takes = [call for call in self._takes if call in self.unmade]
         return {seq for call in self._takes for seq in call.value}
+
+
+def _empty_takes_before(call: Call) -> Iterator[Call]:
+    for _ in range(call.empty_takes):
+        take = Call(CallRecord(lambda: None), 0, "take", "", since=call.since)
+        take.succeed([])
+        yield take
 
 
 def _turn_of(call: Call) -> int:

@@ -1,18 +1,22 @@
 """Finding the moments at which a node has gone as far as it can.
 
 A node's tasks and callbacks all carry its frame in their context, so the event loop's own queues
-show whether any of them is due. asyncio has no public way to read those. On a loop that keeps them
-elsewhere, such as uvloop, a fixed number of passes stands in.
+show whether any of them is due. asyncio has no public way to read those, or to move a timer.
+On a loop that keeps them elsewhere, such as uvloop, a fixed number of passes stands in.
 """
 
 from __future__ import annotations
 
 import asyncio
+import heapq
 from contextvars import Context, ContextVar
 from typing import Any, Protocol
 
 CURRENT: ContextVar[Any] = ContextVar("jianmu_frame", default=None)
 """The frame in which code is running."""
+
+NEAR = 0.005
+"""A timer and an outcome that are closer than this cannot be put in order by their times alone."""
 
 _MOST_PASSES = 32
 """After this many passes of the loop, a node counts as still, even if it has a task that spins."""
@@ -77,3 +81,24 @@ def timers_by_frame() -> dict[Any, list[asyncio.TimerHandle]] | None:
         if (frame := _frame_of(timer)) is not None:
             timers.setdefault(frame, []).append(timer)
     return timers
+
+
+def gap_to_next_timer(frame: Any) -> float:
+    """The seconds until the next asyncio timer of *frame*, or `NEAR` if that is longer."""
+    loop = asyncio.get_running_loop()
+    heap, now, gap = getattr(loop, "_scheduled", ()), loop.time(), NEAR
+    places = [0]
+    for place in places:
+        if place < len(heap) and (wait := heap[place].when() - now) < gap:
+            if _frame_of(heap[place]) is frame:
+                gap = max(wait, 0.0)
+            places += (2 * place + 1, 2 * place + 2)
+    return gap
+
+
+def move_timers(moves: list[tuple[Any, float]]) -> None:
+    """Give pending timers new loop times. Their owners keep the handles, so those must stay."""
+    for timer, when in moves:
+        timer._when = when
+    if moves:
+        heapq.heapify(asyncio.get_running_loop()._scheduled)  # type: ignore[attr-defined]

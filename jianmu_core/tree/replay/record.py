@@ -26,8 +26,8 @@ class CallRecord:
 
     __slots__ = (
         "_epoch",
+        "_mark",
         "_prefix",
-        "_touch",
         "calls",
         "changed",
         "dropped",
@@ -39,8 +39,8 @@ class CallRecord:
         "turns",
     )
 
-    def __init__(self, touch: Callable[[], None]) -> None:
-        self._touch = touch
+    def __init__(self, mark: Callable[[], None]) -> None:
+        self._mark = mark
         self._prefix = ""
         self._epoch = time.monotonic()
         self.calls: list[Call] = []
@@ -63,10 +63,10 @@ class CallRecord:
                 "ctx.save_progress, or split the work over several nodes."
             )
         self.size = number + 1
-        call = Call(self, f"{self._prefix}{number}" if self._prefix else number, kind, target)
-        call.signature, call.since, call.made_at = signature, self.turns, self.clock()
+        key = f"{self._prefix}{number}" if self._prefix else number
+        call = Call(self, key, kind, target, signature, self.turns, time.monotonic() - self._epoch)
         if lane:
-            call.lane = lane
+            call.note_lane(lane)
         self.calls.append(call)
         self.changed[call.key] = call
         return call
@@ -78,10 +78,10 @@ class CallRecord:
 
     def inside(self, call: Call) -> CallRecord:
         """The record of the calls that are made inside *call*."""
-        if call.inner is None:
-            inner = call.inner = CallRecord(self._touch)
+        if (inner := call.inner) is None:
+            call.set_inner(inner := CallRecord(self._mark))
             inner._prefix, inner.changed, inner.open = f"{call.key}/", self.changed, self.open
-        return call.inner
+        return inner
 
     def save(self, call: Call) -> None:
         """Put *call*, as it is now, into the next commit."""
@@ -92,7 +92,14 @@ class CallRecord:
             self.open[call.key] = call
         elif self.open:
             self.open.pop(call.key, None)
-        self._touch()
+        self._mark()
+
+    def take_changes(self) -> dict[int | str, Call | None]:
+        """The calls to write with this commit, by key. None is for one to delete."""
+        changes = self.changed.copy()
+        self.stored = self.stored or bool(changes)
+        self.changed.clear()
+        return changes
 
     def close(self, call: Call) -> None:
         """Nothing waits for *call* any longer, although it is not settled."""
@@ -112,17 +119,18 @@ class CallRecord:
         """Forget the calls that were made inside *call*."""
         if (inner := call.inner) is not None:
             inner.remove([*inner.calls, *inner.parts.values()])
-            inner.dropped, call.inner = True, None
+            inner.dropped = True
+            call.set_inner(None)
 
     def restart(self, progress: Any, kind: str = PROGRESS) -> None:
         """Replace the calls, of which the store must have none, with a node's progress."""
         saved = self.progress or Call(self, PROGRESS, kind, "")
-        self.progress, saved.kind = saved, kind
-        self.calls, self.changed = [], {}
+        saved.hold_progress(kind, progress)
+        self.progress, self.calls, self.changed = saved, [], {PROGRESS: saved}
         if self.parts:
             self.parts = {}
         self.size = self.turns = 0
-        saved.succeed(progress)
+        self._mark()
 
     def drop(self) -> None:
         """Its node has ended. Calls refer to their record, so this spares the collector."""
@@ -140,21 +148,25 @@ class CallRecord:
                 return True
         return bool(self.open)
 
-    def next_turn(self) -> int:
-        """The number for the next outcome that is handed over."""
+    def take_turn(self, call: Call) -> tuple[int, float]:
+        """The number and the time of the outcome of *call*, which is being handed over."""
+        # It need not be committed before something that the node does next.
+        self.changed[call.key] = call
         self.turns += 1
-        return self.turns - 1
+        return self.turns - 1, time.monotonic() - self._epoch
 
     def clock(self) -> float:
         """The seconds for which the node has run, without replays and the time between them."""
         return time.monotonic() - self._epoch
 
-    def set_clock(self, now: float | None = None) -> None:
-        """Go on counting from *now*, or else from the last thing that a replay has to repeat."""
-        if now is None:
-            calls = (call for call in self.calls if not call.optional)
-            now = max((max(call.made_at, call.handed_at) for call in calls), default=0.0)
-        self._epoch = time.monotonic() - now
+    def replayed_time(self) -> float:
+        """The time of the last thing that a replay has to repeat."""
+        calls = (call for call in self.calls if not call.optional)
+        return max((max(call.made_at, call.handed_at) for call in calls), default=0.0)
+
+    def set_clock(self) -> None:
+        """Go on counting from `replayed_time`."""
+        self._epoch = time.monotonic() - self.replayed_time()
 
     def returned(self) -> str | None:
         """The value of the status with which the node has returned, if that is recorded."""

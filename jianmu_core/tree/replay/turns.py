@@ -18,9 +18,9 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol
 
-from jianmu_core.tree.replay.call import ALONE, Call, Missed
+from jianmu_core.tree.replay.call import ALONE, IN_HANDLER, Call, Missed
 from jianmu_core.tree.replay.matching import Replay
-from jianmu_core.tree.replay.pacer import Pacer
+from jianmu_core.tree.replay.pacer import Pacer, gap_to_next_timer
 from jianmu_core.tree.replay.record import CallRecord
 from jianmu_core.tree.replay.timing import Timing
 
@@ -73,13 +73,15 @@ class Turns:
 
     def passes_alone(self, call: Call) -> bool:
         """Hand over the outcome of the only call that the node's own task awaits, if it is due."""
-        if self._replay is None or self._timing is None:
+        if self._replay is None:
             if self._script or self._receivers:
                 return False
             call.hand_over(ALONE)
             return True
-        is_next = call.batch == ALONE and self._script[0] is call
-        if not is_next or self._replay.missing(call.turn) or self._timing.delay_of(call):
+        timing, is_next = self._timing, call.batch == ALONE and self._script[0] is call
+        if timing is None or not is_next or self._replay.missing(call.turn):
+            return False
+        if timing.delay_of(call) or timing.timer_before(call):
             return False
         self._hand_next()
         return True
@@ -105,7 +107,12 @@ class Turns:
         """Record that the node cancelled *call*, and wait until it may be told."""
         replay = self._replay
         if was_recorded and not (replay and call.cancelled):
-            self.frame.diverge(call, "it cancelled that call, which had had its outcome")
+            awaited = None if replay is None or replay.is_used_up else replay.expected()
+            if replay and awaited and (awaited.cancelled or awaited.unwinding):
+                # A timer ran out while the replay waited for clean-up, which may never come.
+                self._give_up(replay, awaited, awaited not in replay.unmade)
+            else:
+                self.frame.diverge(call, "it cancelled that call, which had had its outcome")
             return
         if replay is not None and was_recorded:
             replay.due -= 1
@@ -114,7 +121,7 @@ class Turns:
             # The first attempt had cancelled it before it could notice.
             return
         else:
-            call.cancel(cancellation)
+            call.cancel(cancellation, gap_to_next_timer(self.frame))
             self._script.append(call)
         self._cancelled_again.add(call)
         while call in self._cancelled_again and not self._is_closed:
@@ -126,12 +133,6 @@ class Turns:
         """Nobody awaits *call* any longer."""
         self._receivers.pop(call, None)
 
-    def made(self, call: Call) -> None:
-        """The node has made a call."""
-        if self._timing is not None:
-            self._timing.made(call)
-        self.moved()
-
     def moved(self) -> None:
         """The node has done something, so the next outcome may be due."""
         if self._alarm is not None:
@@ -142,7 +143,9 @@ class Turns:
 
     def close(self, go_on: bool = False) -> None:
         """No more outcomes are handed over. Calls that were kept back *go_on*, or are cancelled."""
-        self._is_closed, self._replay = True, None
+        if self._timing is not None:
+            self._timing.let_timers_run()
+        self._is_closed, self._replay, self._timing = True, None, None
         self.moved()
         self._pacer.forget(self)
         if go_on:
@@ -184,6 +187,9 @@ class Turns:
             self._wait_for_node(replay)
         elif self._timing is not None and (delay := self._timing.delay_of(first)):
             self._set_alarm(delay, self.moved)
+        elif self._timing is not None and (timer := self._timing.timer_before(first)):
+            self._timing.fire(timer)
+            self._follow()
         else:
             is_backlog = first.cancelled and len(self._cancelled_again) > _BACKLOG
             self._hand_next()
@@ -200,8 +206,9 @@ class Turns:
 
     def _hand_next(self) -> None:
         call = self._script.popleft()
-        if self._replay is not None and self._timing is not None:
+        if self._replay is not None:
             self._replay.due -= not call.cancelled
+        if self._timing is not None:
             self._timing.handed(call)
         self._cancelled_again.discard(call)
         self._release(call)
@@ -214,12 +221,9 @@ class Turns:
         while ready and not (only_unordered and ready[0][0] >= 0):
             call = heapq.heappop(ready)[2]
             if call.turn is None and self._can_hand(call):
-                if self._timing is not None and not only_unordered:
-                    # Its time has to be on the same clock as those before it.
-                    self._timing.end()
-                call.hand_over(batch)
-                if self._timing is not None:
-                    self._timing.handed(call)
+                if not only_unordered:
+                    self._end_timing()
+                call.hand_over(batch, gap_to_next_timer(self.frame))
                 self._release(call)
                 has_handed = True
                 if batch is None:
@@ -234,11 +238,15 @@ class Turns:
             frame.is_concurrent = False
 
     def _go_live(self) -> None:
-        assert self._timing is not None
-        self._timing.end()
-        self._replay = self._timing = None
+        self._end_timing()
+        self._replay = None
         self._let_calls_act()
         self._follow()
+
+    def _end_timing(self) -> None:
+        if self._timing is not None:
+            self._timing.end()
+            self._timing = None
 
     def _let_calls_act(self) -> None:
         for future in self._kept_back.values():
@@ -249,11 +257,16 @@ class Turns:
         """The record wants something that the node has not done. It may yet, or never."""
         assert self._timing is not None
         frame, expected = self.frame, replay.expected()
+        was_made = expected not in replay.unmade
+        if timer := self._timing.timer_behind(expected, was_made):
+            self._timing.fire(timer)
+            self.moved()
+            return
+        self._timing.let_timers_run()
         if not frame.awaited or self._alarm is not None:
             return
-        was_made = expected not in replay.unmade
         is_certain = (
-            not (was_made or expected.lane.strip("!") or frame.is_concurrent)
+            not (was_made or expected.lane.strip(IN_HANDLER) or frame.is_concurrent)
             and frame.task in frame.awaited.values()
             and not any(call.cancelled for call in frame.awaited)
             and not self._timing.has_timers()

@@ -7,12 +7,12 @@ import logging
 from typing import Any
 
 from jianmu_core import (
-    ConfigError,
     HaltError,
     Message,
     ModelClient,
     ModelRequest,
     RunContext,
+    check_count,
     describe_error,
     is_parts,
 )
@@ -30,13 +30,6 @@ _SUMMARY_INSTRUCTIONS = (
 )
 
 logger = logging.getLogger("jianmu")
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Refuse an option that is not a whole number from *least* up."""
-    if type(value) is not int or value < least:
-        raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return value
 
 
 class TokenBudget:

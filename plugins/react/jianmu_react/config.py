@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from jianmu_react.builders import check_count
+from jianmu_core import check_count
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jianmu_core import Message, ToolCall
-from jianmu_react.builders import DEFAULT_MAX_TOKENS, Summarise, TokenBudget, check_count
+from jianmu_core import Message, ToolCall, check_count
+from jianmu_react.builders import DEFAULT_MAX_TOKENS, Summarise, TokenBudget
 from jianmu_react.pairing import Pairing, paired
 from jianmu_react.text import (
     as_text,

@@ -117,9 +117,9 @@ async def test_dedupe_points_a_repeated_result_at_the_first():
 
 @pytest.mark.parametrize(
     ("builder", "kept"),
-    [("dedupe", "abc"), ({"use": "token_budget", "max_tokens": 1}, "ac")],
+    [("dedupe", "abc"), ({"use": "token_budget", "max_tokens": 1}, "c")],
 )
-async def test_a_builder_shapes_a_plain_agents_older_history(builder, kept):
+async def test_a_builder_shapes_a_plain_agents_history(builder, kept):
     @role(trigger="message")
     def plain(profile, state, ctx):
         pass

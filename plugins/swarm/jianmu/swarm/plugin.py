@@ -9,7 +9,7 @@ from jianmu.swarm.provider import SwarmToolProvider
 from jianmu_core import AgentRole, ToolProvider, hookimpl
 
 
-@hookimpl
+@hookimpl(tryfirst=True)
 def jianmu_tool_providers(config: Mapping[str, Any]) -> list[ToolProvider]:
     if config:
         from jianmu_core.config import Section, check_section

@@ -161,7 +161,7 @@ class WitnessedContext(RunContext):
         await asyncio.sleep(min(witness.delay(), longest))
         return result
 
-    def effect(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Pending[Any]:
+    def effect(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Pending[Any]:  # type: ignore[override]
         if not callable(function):
             return super().effect(function, *args, **options)
         named: Any = function

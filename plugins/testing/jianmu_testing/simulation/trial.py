@@ -193,12 +193,13 @@ class _Process:
         self._trial.chance.shuffle(hosts)
 
     def _make_runner(self, root: Any, state: StateManager, ctx: RunContext) -> ReactiveRunner:
-        if ctx.runtime not in self._watched:
-            self._watched.add(ctx.runtime)
-            ctx.runtime.subscribe_events(self._trial.watch_asserts)
+        runtime = cast("AgentRuntime", ctx.runtime)
+        if runtime not in self._watched:
+            self._watched.add(runtime)
+            runtime.subscribe_events(self._trial.watch_asserts)
         earlier = self._earlier
         if earlier is not None and any(call.agent_id == ctx.agent_id for call in earlier.calls):
-            self._settling.append(self._loop.create_task(earlier.settle(ctx.runtime, ctx.agent_id)))
+            self._settling.append(self._loop.create_task(earlier.settle(runtime, ctx.agent_id)))
         factory = self._trial.scenario.options.get("runner_factory", ReactiveRunner)
         return cast("ReactiveRunner", factory(root, state, WitnessedContext(ctx, self.witness)))
 

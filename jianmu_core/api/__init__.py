@@ -1,0 +1,1 @@
+"""The wiring of a session, and the classes through which programs use one."""

@@ -1,0 +1,1 @@
+"""What users and plugins give a runtime: options, roles, tools and hooks."""

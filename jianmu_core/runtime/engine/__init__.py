@@ -1,0 +1,1 @@
+"""Agents and their mail: who exists, who runs next, and what happens when a run fails."""

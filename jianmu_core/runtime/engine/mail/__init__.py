@@ -1,0 +1,1 @@
+"""Mail: routing it, waiting for room and for replies, and keeping what could not be handled."""

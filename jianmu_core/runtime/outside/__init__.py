@@ -1,0 +1,1 @@
+"""Callers who wait: their operations, commands, jobs and asks."""

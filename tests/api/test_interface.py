@@ -1,0 +1,173 @@
+"""`AgentTeam` and `Client` do the same things under the same names."""
+
+import asyncio
+import inspect
+
+import pydantic
+import pytest
+
+from jianmu_core import (
+    AgentTeam,
+    BudgetExceededError,
+    BudgetSpec,
+    Client,
+    ReplayError,
+    RunFailedError,
+    UnknownNameError,
+    Usage,
+    connect,
+    role,
+)
+from tests.support import until
+from tests.support.trees import echo, sink
+
+
+class Receipt(pydantic.BaseModel):
+    euros: int
+
+
+def pay(euros):
+    return {"euros": euros}
+
+
+@role
+async def clerk(profile, state, ctx):
+    try:
+        return {"output": await ctx.effect(pay, profile.task, needs_approval=True)}
+    except Exception as error:
+        return {"output": str(error)}
+
+
+@role
+def teller(profile, state, ctx):
+    ctx.spend(Usage(input_tokens=5))
+    ctx.send(profile.task, to_agent_id="user")
+    return {"output": {"euros": profile.task}}
+
+
+@role
+async def fickle(profile, state, ctx):
+    ctx.deps.append("attempt")
+    await ctx.effect(pay, len(ctx.deps))
+    if len(ctx.deps) == 1:
+        raise ConnectionError
+
+
+@pytest.fixture(params=["team", "client"])
+async def either(request, open_team, store):
+    team = await open_team(clerk, teller, fickle, echo, sink, deps=[])
+    team.spawn("echo", agent_id="echo", groups=["all"])
+    team.spawn("sink", agent_id="sink")
+    await team.wait_idle()
+    return team if request.param == "team" else connect(store)
+
+
+def test_a_team_has_each_call_of_a_client_with_its_parameters():
+    team = AgentTeam()
+    for name, method in inspect.getmembers(Client, inspect.isfunction):
+        # A team's `start` with no role opens it, so its overloads are all that can be compared.
+        if not name.startswith("_") and name != "start":
+            wanted = list(inspect.signature(method).parameters.values())[1:]
+            has = inspect.signature(getattr(team, name)).parameters
+            assert {each.name for each in wanted if each.name != "options"} <= set(has), name
+
+
+async def test_reading_agents(either):
+    assert await either.is_owned()
+    assert [each.id for each in await either.list_agents()] == ["echo", "sink"]
+    assert [each.groups for each in await either.agents()] == [["all"], []]
+    assert (await either.agent("sink")).status == "created"
+    assert (await either.tree("sink")).name == "sink"
+    assert (await either.queued(), await either.streaming()) == ([], {})
+    assert [host["profile"]["id"] for host in (await either.snapshot())["hosts"]] == [
+        "echo",
+        "sink",
+    ]
+
+
+@pytest.mark.parametrize("call", ["agent", "tree", "state", "history", "usage", "pause", "wait"])
+async def test_an_unknown_agent_is_named(either, call):
+    with pytest.raises(UnknownNameError, match="'ecko'"):
+        await getattr(either, call)("ecko")
+
+
+async def test_mail_state_and_history(either):
+    for content in "abc":
+        await either.send(content, to_agent_id="sink")
+    assert (await either.ask(1, to_agent_id="echo", dedupe_key="k")).content == 1
+    assert (await either.state("sink"))["seen"] == ["a", "b", "c"]
+    for last, expected in [(None, "abc"), (2, "bc"), (0, "")]:
+        assert [each.content for each in await either.history("sink", last)] == list(expected)
+    assert await either.ask_keys() == ["k"]
+    assert [event async for event in either.stream(2, to_agent_id="echo")][-1].payload[
+        "content"
+    ] == 2
+
+
+async def test_events_are_numbered_and_can_be_followed(either):
+    last = (await either.events())[-1].payload["number"]
+    await either.pause("sink")
+    assert (await anext(either.follow(last))).event_type == "agent_paused"
+
+
+async def test_a_job_gives_a_typed_output(either):
+    result = await either.run("teller", 7, agent_id="t", output_type=Receipt)
+    assert (result.output, (await either.receive()).content) == (Receipt(euros=7), 7)
+    assert (await either.usage("t")).input_tokens == 5
+    with pytest.raises(RunFailedError, match="not of the output_type"):
+        await either.wait("t", output_type=int)
+
+
+@pytest.mark.parametrize(
+    ("decision", "given", "output"),
+    [
+        ("approve", (), {"euros": 7}),
+        ("resolve", ("by hand",), "by hand"),
+        ("deny", ("no",), "The call of pay was denied: no"),
+    ],
+)
+async def test_deciding(either, decision, given, output):
+    agent_id = await either.start("clerk", 7)
+    (approval,) = await until(either.approvals)
+    assert await either.unfinished() == [agent_id]
+    assert (await either.explain()).waits[0].target == approval.id
+    await getattr(either, decision)(approval.id, *given)
+    assert (await either.wait(agent_id)).output == output
+    with pytest.raises(UnknownNameError):
+        await either.approve(approval.id)
+
+
+async def test_pausing_waking_and_preempting(either):
+    await either.pause("echo")
+    asking = asyncio.create_task(either.ask(1, to_agent_id="echo"))
+    assert (await either.agent("echo")).status == "paused"
+    await either.resume("echo")
+    assert (await asking).content == 1
+    await either.send("quiet", to_agent_id="sink", metadata={"wake_agent_ids": []})
+    await either.wake("sink")
+    await either.preempt_agent("echo")
+    assert [each.content for each in await until(lambda: either.history("sink"))] == ["quiet"]
+    assert "agent_preempted" in [event.event_type for event in await either.events()]
+
+
+async def test_killing_and_redelivering(either):
+    await either.kill("echo")
+    await either.send("late", to_agent_id="echo")
+    (letter,) = await either.dead_letters()
+    await either.redeliver(letter.id, "sink")
+    assert await either.dead_letters() == []
+    assert [each.content for each in await until(lambda: either.history("sink"))] == ["late"]
+
+
+async def test_raising_a_budget(either):
+    with pytest.raises(BudgetExceededError):
+        await either.run("teller", 1, agent_id="t", constraints=BudgetSpec(max_tokens=0))
+    await either.set_budget("t", BudgetSpec(max_tokens=9))
+    assert (await either.wait("t")).usage.input_tokens == 5
+
+
+async def test_mending_a_divergence(either):
+    with pytest.raises(ReplayError):
+        await either.run("fickle", agent_id="f")
+    await either.resume("f", diverged="recorded")
+    assert (await either.wait("f")).agent_id == "f"
