@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -69,20 +70,23 @@ class Owner:
             await (await self.opened()).journal.flush()
         return self.session(reading=True)
 
-    def perform(self, name: str, target: str, *args: Any) -> Any:
-        """Carry out a sync operation. A node's is recorded, so a replay does not repeat it."""
-        session = self.session()
-        action = session.operations.named(name)
-        if (frame := session.calling_frame()) is None:
-            return action(target, *args)
-        return frame.once(
-            _RECORDED_AS.get(name, name), target, describe(args), action, target, *args
-        )
+    def perform(self, name: str, /, **arguments: Any) -> Any:
+        """Call the sync method of `Operations` of that name.
 
-    async def perform_and_commit(self, name: str, target: str, *args: Any) -> Any:
+        A node's call is recorded, so that a replay does not repeat it. The first argument, such as
+        an agent's id, is the target by which the record knows it.
+        """
+        session = self.session()
+        action = functools.partial(session.operations.named(name), **arguments)
+        if (frame := session.calling_frame()) is None:
+            return action()
+        target = str(next(iter(arguments.values()), ""))
+        return frame.once(_RECORDED_AS.get(name, name), target, describe(arguments), action)
+
+    async def perform_and_commit(self, name: str, /, **arguments: Any) -> Any:
         """`perform`, and return once that is committed."""
         session = await self.opened()
-        result = self.perform(name, target, *args)
+        result = self.perform(name, **arguments)
         await session.journal.flush()
         return result
 

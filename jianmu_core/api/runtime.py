@@ -199,8 +199,8 @@ class AgentRuntime:
         if (frame := session.calling_frame()) is None:
             return session.spawner.spawn(None, *given)
         name = role if isinstance(role, str) else getattr(role, "name", "")
-        options = {key: value for key, value in enumerate(given[3:]) if value}
-        arguments = describe([task, options]) if call_key is None else sign_key(call_key)
+        others = describe(given[4:]) if any(given[4:]) else None
+        arguments = sign_key(call_key) or [describe(task), mode, others]
         return frame.once(
             "spawn", name, arguments, session.spawner.spawn, frame.runner.agent, *given
         )
@@ -232,11 +232,11 @@ class AgentRuntime:
 
     def start_agent(self, agent_id: str) -> None:
         """Let one agent run by itself, although `auto_start` is off."""
-        self._owner.perform("start_agent", agent_id)
+        self._owner.perform("start_agent", agent_id=agent_id)
 
     def pause(self, agent_id: str) -> None:
         """Stop ticking an agent. A task in flight stops at its next awaited `ctx` call."""
-        self._owner.perform("pause", agent_id)
+        self._owner.perform("pause", agent_id=agent_id)
 
     def resume(self, agent_id: str, *, diverged: Choice | None = None) -> None:
         """Undo a pause, or let a held agent try again.
@@ -244,19 +244,19 @@ class AgentRuntime:
         For one that has *diverged*, `"recorded"` gives its new call the recorded call's outcome,
         and `"new"` lets the new call run.
         """
-        self._owner.perform("resume", agent_id, diverged)
+        self._owner.perform("resume", agent_id=agent_id, diverged=diverged)
 
     def wake(self, agent_id: str) -> None:
         """Tick an agent or start a run, and let its quiet mail count. It revives no agent."""
-        self._owner.perform("wake", agent_id)
+        self._owner.perform("wake", agent_id=agent_id)
 
     def preempt_agent(self, agent_id: str) -> None:
         """Start the agent's run again, with the same mail. It also revives a failed agent."""
-        self._owner.perform("preempt", agent_id)
+        self._owner.perform("preempt", agent_id=agent_id)
 
     def kill(self, agent_id: str) -> None:
         """Remove an agent and its attached descendants. Their mail becomes dead letters."""
-        self._owner.perform("kill", agent_id)
+        self._owner.perform("kill", agent_id=agent_id)
 
     def kill_async(self, agent_id: str) -> Pending[None]:
         """`kill`, and wait until that is committed and the cancelled tasks have ended."""
@@ -265,7 +265,7 @@ class AgentRuntime:
 
     def set_budget(self, agent_id: str, budget: BudgetSpec | None) -> None:
         """Replace an agent's budget. Agents that it held carry on."""
-        self._owner.perform("set_budget", agent_id, budget)
+        self._owner.perform("set_budget", agent_id=agent_id, budget=budget)
 
     # Mail.
 
@@ -309,8 +309,8 @@ class AgentRuntime:
         metadata: Mapping[str, Any] | None = None,
     ) -> int:
         """Put input from this process into a mailbox, without waiting. It may be a `Message`."""
-        given = (content, mailbox_source, wake, dict(metadata or {}))
-        return int(self._owner.perform("enqueue", agent_id, *given))
+        given = {"source": mailbox_source, "wake": wake, "metadata": dict(metadata or {})}
+        return int(self._owner.perform("enqueue", agent_id=agent_id, content=content, **given))
 
     def join_group(self, agent_id: str, group_id: str) -> None:
         """Make an agent receive what is sent to a group from now on."""
@@ -349,7 +349,11 @@ class AgentRuntime:
 
     async def redeliver(self, letter_id: str, to_agent_id: str | None = None) -> int:
         """Deliver a dead letter again, to its recipient or to another agent."""
-        return int(await self._owner.perform_and_commit("redeliver", letter_id, to_agent_id))
+        return int(
+            await self._owner.perform_and_commit(
+                "redeliver", letter_id=letter_id, to_agent_id=to_agent_id
+            )
+        )
 
     async def approvals(self) -> list[Approval]:
         """The calls that wait for a decision, oldest first."""
@@ -358,15 +362,15 @@ class AgentRuntime:
 
     async def approve(self, approval_id: str) -> None:
         """Let a waiting call run. One whose outcome is unknown runs again."""
-        await self._owner.perform_and_commit("approve", approval_id)
+        await self._owner.perform_and_commit("approve", approval_id=approval_id)
 
     async def deny(self, approval_id: str, reason: str = "") -> None:
         """Make a waiting call raise `ApprovalDeniedError`."""
-        await self._owner.perform_and_commit("deny", approval_id, reason)
+        await self._owner.perform_and_commit("deny", approval_id=approval_id, reason=reason)
 
     async def resolve(self, approval_id: str, result: Any = None) -> None:
         """Make a waiting call return *result*, without running it."""
-        await self._owner.perform_and_commit("resolve", approval_id, result)
+        await self._owner.perform_and_commit("resolve", approval_id=approval_id, result=result)
 
     async def explain(self) -> Explanation:
         """Say who waits at which node for what."""

@@ -112,7 +112,7 @@ class AgentTeam(SessionInterface):
         return await read_session(self._owner.store, self.session_id, read, *args)
 
     async def _command(self, name: str, **arguments: Any) -> Any:
-        return await self._owner.perform_and_commit(name, *arguments.values())
+        return await self._owner.perform_and_commit(name, **arguments)
 
     async def is_owned(self) -> bool:
         """Whether this team, or another living runtime, has the session open."""

@@ -11,7 +11,7 @@ from jianmu_core.contracts.errors import CallRefusedError, ReplayError
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.requests import RequestId
 from jianmu_core.tree.replay import pacer
-from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, sign
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, Unsigned, sign
 from jianmu_core.tree.replay.call import DONE, FAILED, IN_HANDLER, Call, Missed
 from jianmu_core.tree.replay.errors import record_error
 from jianmu_core.tree.replay.matching import Replay
@@ -135,25 +135,31 @@ class Frame:
         call.succeed(result)
         return result
 
-    def sign(self, arguments: Any) -> Signature:
-        """The signature of a call with these arguments, which are JSON data."""
+    def sign(self, arguments: Any) -> Signature | Unsigned:
+        """The signature of a call with these arguments: JSON data that nobody will change."""
         runner = self.runner
         # Middleware may redact what it sees, and a summary would be stored before that.
         shown = None if runner.agent.surroundings.is_screened else arguments
-        return sign(arguments, runner.secrets(), shown)
+        secrets = runner.secrets()
+        return Unsigned(arguments, shown) if secrets is None else sign(arguments, secrets, shown)
 
-    def begin(self, kind: str, target: str, signature: Signature) -> Call:
+    def begin(self, kind: str, target: str, signature: Signature | Unsigned) -> Call:
         """The record of the call that the node is making: from an earlier attempt, or new."""
         if self.divergence is not None:
             raise self.divergence
         return self._claim_or_add(kind, target, signature, "")
 
-    def _claim_or_add(self, kind: str, target: str, signature: Signature, lane: str) -> Call:
+    def _claim_or_add(
+        self, kind: str, target: str, signature: Signature | Unsigned, lane: str
+    ) -> Call:
         assert self.record is not None
         during = sys.exception()
         if during is not None:
             lane += IN_HANDLER
-        call = None if self.replay is None else self.replay.claim(kind, target, signature, lane)
+        call = None
+        if self.replay is not None:
+            signature = signature.signed() if isinstance(signature, Unsigned) else signature
+            call = self.replay.claim(kind, target, signature, lane)
         if call is None:
             call = self.record.add(kind, target, signature, lane)
             if during is None:

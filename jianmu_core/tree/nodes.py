@@ -136,7 +136,8 @@ class Node(Behaviour):
             if self.tree_index in look_back.standing:
                 self.status = look_back.standing[self.tree_index]
                 return iter((self,))
-            if runner.branched:
+            # A node that is only waiting for its task runs no code that could see the variables.
+            if runner.branched and self not in runner.tasks:
                 frame.serve(runner.request_of(self))
         if runner.records and self.tree_index in runner.records and self._acts_in_tick():
             frame.resume(runner.records[self.tree_index])

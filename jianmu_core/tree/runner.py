@@ -440,8 +440,9 @@ class ReactiveRunner:
         """The hand that `hand_of` reads."""
         if not self.hands:
             return None
-        unseen = self.unseen_mail() if self.records else ()
-        return newest_for(self.hands, node, unseen) if self.branched or unseen else self.hands[-1]
+        newest, unseen = self.hands[-1], self.unseen_mail() if self.records else ()
+        is_for_all = not self.branched or newest[0] is None or not newest[0].parallel_branch
+        return newest if is_for_all and not unseen else newest_for(self.hands, node, unseen)
 
     def unseen_mail(self) -> Container[int]:
         """The mail that the running node took in an earlier attempt, and has yet to take again."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from jianmu_core.contracts.errors import CallRefusedError, ReplayError
 from jianmu_core.tree.frame import EffectFrame, Frame
-from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, Unsigned
 from jianmu_core.tree.replay.call import ALONE, Call, Missed
 from jianmu_core.tree.replay.errors import rebuild_error, record_error
 from jianmu_core.tree.replay.lanes import Lanes
@@ -120,7 +120,7 @@ class TaskFrame(Frame):
     def once(self, kind: str, target: str, given: Any, action: Any, *args: Any) -> Any:
         return self._once_on_record(kind, target, given, action, args)
 
-    def begin(self, kind: str, target: str, signature: Signature) -> Call:
+    def begin(self, kind: str, target: str, signature: Signature | Unsigned) -> Call:
         if self.over or self.has_returned:
             TaskFrame.check(self)
         task = self.current_task()
@@ -159,7 +159,11 @@ class TaskFrame(Frame):
         self._empty_takes = 0
 
     def _begin_in_lane(
-        self, task: asyncio.Task[Any] | None, kind: str, target: str, signature: Signature
+        self,
+        task: asyncio.Task[Any] | None,
+        kind: str,
+        target: str,
+        signature: Signature | Unsigned,
     ) -> Call:
         self.is_concurrent = True
         if self._lanes is None:

@@ -3,10 +3,13 @@
 import ast
 import importlib
 from collections import Counter
+from types import SimpleNamespace
 
 import grimp
 import pytest
 
+from jianmu_core import AgentProfile, StateManager
+from jianmu_core.runtime.engine import saving
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.tree.replay.call import Call
 from tests.support import ROOT
@@ -104,3 +107,20 @@ def test_only_its_own_methods_write_the_fields_of(kind):
 )
 def test_that_check_sees_a_write(kind, code):
     assert outside_writes(ast.parse(code), fields_of(kind))
+
+
+SAVED_IN_A_FORM_OF_ITS_OWN = {
+    *("id", "profile", "number", "groups", "topics", "state", "mailbox", "runner", "frozen"),
+    *("ended", "error", "outcome", "usage", "owed", "parked_at", "waits_for_room"),
+}
+NOT_SAVED = {
+    *("__weakref__", "_stored_wake", "_unsaved", "is_stored", "surroundings", "role", "trigger"),
+    *("anonymous", "asking", "gated", "poll_delay", "unpriced"),
+}
+
+
+def test_each_field_of_an_agent_is_saved_or_known_not_to_be():
+    plain = set(saving.PLAIN_FIELDS.values())
+    assert set(Agent.__slots__) == plain | SAVED_IN_A_FORM_OF_ITS_OWN | NOT_SAVED
+    new = Agent(SimpleNamespace(auto_start=False), AgentProfile("a", "role"), 0, StateManager())
+    assert [name for name in plain if getattr(new, name)] == []

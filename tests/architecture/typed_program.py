@@ -9,6 +9,7 @@ from jianmu_core import (
     AgentTeam,
     Message,
     RunContext,
+    RuntimeView,
     StateManager,
     ToolContext,
     connect,
@@ -91,6 +92,8 @@ async def main() -> None:
         assert_type((await team.run("buyer", output_type=list[Quote])).output, list[Quote])
         print((await team.run("buyer")).output.anything)
         assert_type(await team.start("buyer"), str)
+        view: RuntimeView = team.runtime
+        print(view)
         await team.run("buyer", agent="a")  # wrong
     async with connect("memory:") as client:
         assert_type((await client.wait("a", output_type=Quote)).output, Quote)

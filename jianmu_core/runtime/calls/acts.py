@@ -10,7 +10,7 @@ from typing import Any
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.runtime.calls.approvals import Approvals
 from jianmu_core.runtime.calls.base import Job
-from jianmu_core.runtime.calls.outside_calls import OutsideCalls
+from jianmu_core.runtime.calls.external import ExternalCalls
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.ids import Ids
 from jianmu_core.runtime.engine.mail.asks import Asks
@@ -22,7 +22,7 @@ from jianmu_core.tree.replay.call import NEW, WAITING, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
 
-class Acts(OutsideCalls[Job]):
+class Acts(ExternalCalls[Job]):
     """An act's start is committed before it runs, so that a restart knows that it may have."""
 
     def __init__(

@@ -13,7 +13,7 @@ from jianmu_core.contracts.middleware import ModelInvocation
 from jianmu_core.contracts.models import ModelClient, ModelRequest, ModelResponse, Usage
 from jianmu_core.contracts.values import stored_response
 from jianmu_core.runtime.calls.budgets import Budgets
-from jianmu_core.runtime.calls.outside_calls import OutsideCalls, origin_of, through
+from jianmu_core.runtime.calls.external import ExternalCalls, origin_of, through
 from jianmu_core.runtime.calls.streaming import Streaming
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.scheduler import Scheduler
@@ -34,7 +34,7 @@ class Prompt:
     stream: bool
 
 
-class ModelCalls(OutsideCalls[Prompt]):
+class ModelCalls(ExternalCalls[Prompt]):
     """*layers* are the `on_model_call` methods of middleware, which may rule out *streaming*."""
 
     # Whatever acts on a response waits for a commit, which then covers both.
@@ -56,11 +56,8 @@ class ModelCalls(OutsideCalls[Prompt]):
         self, frame: TaskFrame, key: Key, client: ModelClient, request: ModelRequest, stream: bool
     ) -> Pending[ModelResponse]:
         """Record a model call, and give the coroutine of its response."""
-        if key is None:
-            given = [list(request.messages), list(request.tools), request.tool_choice]
-            key = frame.sign(describe(given))
         # It has no target, so that changing the model is safe.
-        call = frame.begin("model", "", key)
+        call = frame.begin("model", "", key or frame.sign(_described(request)))
         return self._outcome(frame, call, Prompt(client, request, stream))
 
     def _run(self, frame: TaskFrame, call: Call, job: Prompt) -> Awaitable[ModelResponse]:
@@ -111,6 +108,10 @@ class ModelCalls(OutsideCalls[Prompt]):
         if call.state == DONE:
             detail = (_completed, job.client, call.value, time.time() - started_at)
             self._journal.emit("model_completed", frame.agent, detail)
+
+
+def _described(request: ModelRequest) -> Any:
+    return describe([list(request.messages), list(request.tools), request.tool_choice])
 
 
 def _estimated(request: ModelRequest, response: ModelResponse) -> Usage:

@@ -14,7 +14,7 @@ from jianmu_core.runtime.calls.access import TeamAccess
 from jianmu_core.runtime.calls.acts import Acts
 from jianmu_core.runtime.calls.approvals import Approvals
 from jianmu_core.runtime.calls.budgets import Budgets
-from jianmu_core.runtime.calls.outside_calls import origin_of, through
+from jianmu_core.runtime.calls.external import origin_of, through
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.ids import Ids
 from jianmu_core.runtime.engine.mail.asks import Asks

@@ -22,13 +22,18 @@ from jianmu_core.tree.wakeups import waiting_leaves
 if TYPE_CHECKING:
     from jianmu_core.runtime.engine.agent import Agent
 
-_SAME_NAMES = (
-    *("attached_to", "auto_mode", "started_by_hand", "kept_manual", "paused", "retiring"),
-    *("restarts", "retry_at", "run", "silent_runs", "took", "starter", "start_due", "running"),
-    *("sent", "request_id", "hops", "ask_seq"),
-)
-PLAIN_FIELDS = {name: name for name in _SAME_NAMES} | {"hungry": "wants_mail"}
-"""The keys of an agent's record that are just one of its fields, and those fields."""
+PLAIN_FIELDS = {
+    name: name
+    for name in (
+        *("attached_to", "auto_mode", "started_by_hand", "kept_manual", "paused", "retiring"),
+        *("restarts", "retry_at", "run", "silent_runs", "took", "starter", "start_due", "running"),
+        *("sent", "request_id", "hops", "ask_seq"),
+    )
+} | {"hungry": "wants_mail"}
+"""The keys of an agent's record that are just one of its fields, and those fields.
+
+Each holds JSON data. A false value is left out of the record, so a new agent's must be false too.
+"""
 POSITION_FIELDS = ("position", "hands", "bounced", "standing")
 
 _plain_values = attrgetter(*PLAIN_FIELDS.values())

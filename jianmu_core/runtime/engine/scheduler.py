@@ -23,7 +23,7 @@ SLICE = 0.002
 _TWO_SLICES = 2 * SLICE
 
 
-class Turns(Protocol):
+class Ticker(Protocol):
     """What the scheduler does with an agent."""
 
     def turn(self, agent: Agent) -> bool:
@@ -39,7 +39,7 @@ class Turns(Protocol):
 class Scheduler:
     """Decides which agent is ticked next, in both the automatic and the manual mode."""
 
-    _turns: Turns
+    _ticker: Ticker
 
     def __init__(
         self,
@@ -71,9 +71,9 @@ class Scheduler:
         self.slice_end = 0.0
         self._drivers = self._outside_work = 0
 
-    def connect(self, turns: Turns) -> None:
+    def connect(self, ticker: Ticker) -> None:
         """Give it the part that ticks agents, which is made after it."""
-        self._turns = turns
+        self._ticker = ticker
 
     # The ready queue.
 
@@ -199,7 +199,7 @@ class Scheduler:
         lifetime = self._lifetime
         if lifetime.stopped is not None:
             return
-        ready, queued, journal, turn = self.ready, self.queued, self._journal, self._turns.turn
+        ready, queued, journal, turn = self.ready, self.queued, self._journal, self._ticker.turn
         self.is_ticking = True
         try:
             if first is not None:
@@ -236,7 +236,7 @@ class Scheduler:
     def step(self, agent: Agent) -> None:
         """Tick *agent* once, whatever its mode."""
         self.due_by_hand.pop(agent, None)
-        self.context.run(self._serve, lambda: self._turns.step(agent))
+        self.context.run(self._serve, lambda: self._ticker.step(agent))
         self.request_slice()
 
     @contextlib.contextmanager
@@ -275,7 +275,7 @@ class Scheduler:
     def _timer_fired(self, agent_id: str) -> None:
         self._observer.moved(agent_id)
         with self._lifetime.guarded():
-            self._turns.timer_fired(agent_id)
+            self._ticker.timer_fired(agent_id)
             self.request_slice()
 
     # Whether there is work.

@@ -1,8 +1,8 @@
 """Everything that can be done to a session from outside, each defined once.
 
-`AgentRuntime` and `AgentTeam` call these directly. A `Client` queues an operation's name and its
-keywords in the store, and `Commands` calls it in the process that owns the session. Queued commands
-outlive a release, so neither may be renamed.
+`AgentRuntime` and `AgentTeam` reach these through `Owner.perform`, which records a node's call. A
+`Client` queues an operation's name and its keywords in the store, and `Commands` calls it in the
+process that owns the session. Queued commands outlive a release, so neither may be renamed.
 """
 
 from __future__ import annotations

@@ -68,6 +68,17 @@ def sign(arguments: Any, secrets: Secrets | None, shown: Any = None) -> Signatur
     return Signature(_digest(text), by_path, summary)
 
 
+class Unsigned(NamedTuple):
+    """Arguments whose signature is worked out when it is needed. In memory, it seldom is."""
+
+    arguments: Any
+    shown: Any
+
+    def signed(self) -> Signature:
+        """Their signature."""
+        return sign(self.arguments, None, self.shown)
+
+
 def sign_key(call_key: object) -> Signature | None:
     """The signature of a call that goes by its `call_key`, or None if it has none."""
     if type(call_key) is str:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 
 from jianmu_core.contracts.codec import from_json, to_json
 from jianmu_core.contracts.failures import Failure
-from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature
+from jianmu_core.tree.replay.arguments import NO_ARGUMENTS, Signature, Unsigned
 from jianmu_core.tree.replay.errors import rebuild_error
 from jianmu_core.tree.replay.pacer import NEAR
 
@@ -41,16 +41,16 @@ IN_HANDLER = "!"
 ALONE = -1
 """The `batch` of an outcome that nothing else in its node could have overtaken."""
 
-_STORED_WHEN_DONE = (
+_STORED_WHEN_DONE = {
     *("lane", "position", "is_unplaced", "optional", "missed", "unwinding", "task_error"),
     *("since", "made_at", "turn", "batch", "handed_at", "cancelled", "rank", "began"),
     *("timer_gap", "timer_restarts", "empty_takes"),
-)
-_STORED_FIELDS = (
+}
+_STORED_FIELDS = {
     *_STORED_WHEN_DONE,
     *("token", "deadline", "retry_safe", "arguments", "terms", "parameters", "approval_id"),
     *("raised", "inline_result", "was_acted_on"),
-)
+}
 
 Missed = Literal["call", "arguments", "parameters", "output"]
 """How a node diverged at a call: it did not make it, it made it with other arguments, its tool has
@@ -156,7 +156,7 @@ class Call:
         key: int | str,
         kind: str,
         target: str,
-        signature: Signature = NO_ARGUMENTS,
+        signature: Signature | Unsigned = NO_ARGUMENTS,
         since: int = 0,
         made_at: float = 0.0,
     ) -> None:
@@ -164,7 +164,7 @@ class Call:
         self.key = key
         self.kind = kind
         self.target = target
-        self.signature = signature
+        self._signature = signature
         self.since = since
         """How many turns had passed when it was made."""
         self.made_at = made_at
@@ -316,7 +316,7 @@ class Call:
 
     def accept_any_arguments(self) -> None:
         """A person has decided that the node's next call of this name is this one."""
-        self.signature, self.missed = Signature(None, None, self.signature.summary), None
+        self._signature, self.missed = Signature(None, None, self.signature.summary), None
         self.record.save(self)
 
     def forget_parameters(self) -> None:
@@ -326,6 +326,13 @@ class Call:
             self.reopen(approved=False, began=False)
 
     # Reading.
+
+    @property
+    def signature(self) -> Signature:
+        """What a replay knows its arguments by."""
+        if isinstance(self._signature, Unsigned):
+            self._signature = self._signature.signed()
+        return self._signature
 
     @property
     def settled(self) -> bool:
@@ -438,12 +445,11 @@ class Call:
 
     def to_json(self) -> list[Any]:
         """The stored form."""
-        own = vars(self)
         names = _STORED_WHEN_DONE if self.state == DONE else _STORED_FIELDS
         fields = {
-            name: own[name]
-            for name in names
-            if name in own and own[name] is not None and own[name] is not False
+            name: value
+            for name, value in vars(self).items()
+            if name in names and value is not None and value is not False
         }
         value = list(self.value) if self.state == FAILED else to_json(self.value)
         return [self.key, self.kind, self.target, self.state, value, self.signature, fields]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jianmu_core.contracts.errors import LimitError
-from jianmu_core.tree.replay.arguments import Signature
+from jianmu_core.tree.replay.arguments import Signature, Unsigned
 from jianmu_core.tree.replay.call import AWAITED, SETTLED, Call
 
 MAX_CALLS = 100_000
@@ -54,7 +54,7 @@ class CallRecord:
         self.size = self.turns = 0
         self.stored = self.dropped = False
 
-    def add(self, kind: str, target: str, signature: Signature, lane: str = "") -> Call:
+    def add(self, kind: str, target: str, signature: Signature | Unsigned, lane: str = "") -> Call:
         """Record a new call. It is stored with the next commit of its agent."""
         number = self.size
         if number >= MAX_CALLS:

@@ -30,7 +30,7 @@ def origin_of(agent: Agent) -> CallOrigin:
     return CallOrigin(agent.profile, agent.run, agent.request_id, agent.runner.conceal)
 
 
-class OutsideCalls(CallKind[Job]):
+class ExternalCalls(CallKind[Job]):
     """Whatever `_run` gives or raises is recorded as the call's outcome."""
 
     _commits_outcome: ClassVar[bool] = True
