@@ -45,6 +45,7 @@ from jianmu_core.contracts.errors import (
     unknown_name,
 )
 from jianmu_core.contracts.events import EVENT_TYPES, AgentEvent
+from jianmu_core.contracts.explain import Explanation, Wait
 from jianmu_core.contracts.failures import describe_error
 from jianmu_core.contracts.messages import (
     RUNTIME,
@@ -103,7 +104,6 @@ from jianmu_core.runtime.outside.jobs import RunResult
 from jianmu_core.runtime.outside.liveness import Activity
 from jianmu_core.runtime.outside.watch import WAITING_LOGGER
 from jianmu_core.storage.events import InMemoryEventBus, RuntimeEvent, RuntimeEventBus
-from jianmu_core.storage.explain import Explanation, Wait
 from jianmu_core.storage.reading import AgentInfo, NodeInfo
 from jianmu_core.tree.actions import SendMessage, SpawnAgent
 from jianmu_core.tree.context import RunContext

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any
 
 from jianmu_core.api.session import Session
 from jianmu_core.runtime.engine.agent import Agent
-from jianmu_core.tree.nodes import Status
 from jianmu_core.tree.runtime_view import AgentHost
 
-_SHOWN = frozenset(name for name in vars(AgentHost) if not name.startswith("_"))
+_SHOWN = frozenset(AgentHost.__annotations__)
 
 
-class HostView:
+class HostView(AgentHost):
     """An `AgentHost`, which reads each of its attributes from the agent."""
 
     __slots__ = ("_agent", "_session")
@@ -21,15 +19,13 @@ class HostView:
     def __init__(self, agent: Agent, session: Session) -> None:
         self._agent, self._session = agent, session
 
-    @property
-    def task(self) -> asyncio.Future[Status | None]:
-        self._session.enter(reading=True)
-        return self._session.watch.next_rest(self._agent)
-
     def __getattr__(self, name: str) -> Any:
         if name not in _SHOWN:
             raise AttributeError(f"An AgentHost has {', '.join(sorted(_SHOWN))}, but no {name}.")
-        return getattr(self._agent, name)
+        if name != "task":
+            return getattr(self._agent, name)
+        self._session.enter(reading=True)
+        return self._session.watch.next_rest(self._agent)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HostView) and other._agent is self._agent

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeVar
 
 from jianmu_core.contracts.events import AgentEvent
+from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.messages import DeadLetter, Message
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, BudgetSpec
 from jianmu_core.contracts.tools import Approval
-from jianmu_core.storage.explain import Explanation
 from jianmu_core.storage.reading import AgentInfo, NodeInfo, SessionView
 from jianmu_core.tree.runtime_view import Choice
 

@@ -11,6 +11,7 @@ from typing import Any
 from jianmu_core.api.rehearsal import rehearse
 from jianmu_core.api.session import Session
 from jianmu_core.contracts.errors import ClosedError, FormatError
+from jianmu_core.contracts.explain import Explanation, Wait
 from jianmu_core.contracts.records import SortedRecords
 from jianmu_core.contracts.stores import Batch, MessageStore, OwnedSession, Readable, checked_store
 from jianmu_core.extensions.options import RuntimeOptions
@@ -20,7 +21,6 @@ from jianmu_core.runtime.engine import saving
 from jianmu_core.runtime.engine.building import UNBUILDABLE
 from jianmu_core.storage import snapshots
 from jianmu_core.storage.events import InMemoryEventBus
-from jianmu_core.storage.explain import Explanation, Wait
 from jianmu_core.tree.replay.arguments import describe
 
 _RECORDED_AS = {"start_agent": "start"}
@@ -175,8 +175,10 @@ class Owner:
                     await outcome
             finally:
                 self._adopt(old.owned)
-            journal = self.session().journal
-            for agent_id in replaced:
+            journal, directory = self.session().journal, self.session().directory
+            kept = {profile.id for profile in directory.profiles()}
+            for agent_id in (each for each in replaced if each not in kept):
+                journal.emit_for("agent_stopped", agent_id, None, 0, None)
                 journal.emit_for("agent_killed", agent_id, None, 0, None)
             journal.emit("runtime_restored", None, {"agents": journal.agent_count})
             await journal.flush()

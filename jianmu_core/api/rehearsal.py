@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from jianmu_core.api.session import Session
 from jianmu_core.contracts.errors import ClosedError, ReplayError, SetupError
+from jianmu_core.contracts.explain import Wait
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.runtime.engine.agent import Agent
-from jianmu_core.storage.explain import Wait
 from jianmu_core.tree.nodes import AsyncNode
 from jianmu_core.tree.task_frame import StartAgainError
 
@@ -51,9 +51,7 @@ async def _rehearse(
     async with contextlib.AsyncExitStack() as cleanup:
         if needs_tools and start_providers:
             await cleanup.enter_async_context(start_providers())
-        # It is still closing, so its nodes run and none of their calls acts.
-        trial.lifetime.mark_stopped(None)
-        trial.lifetime.move_to(asyncio.get_running_loop())
+        trial.lifetime.open_for_trial()
         cleanup.callback(trial.stop, ClosedError("The check is over."))
         attempts = [(agent, node.begin_attempt(is_rehearsal=True)) for agent, node in nodes]
         with contextlib.suppress(TimeoutError):

@@ -13,6 +13,7 @@ from jianmu_core.api.host import HostView
 from jianmu_core.api.owner import Owner
 from jianmu_core.api.session import Session
 from jianmu_core.contracts.events import AgentEvent
+from jianmu_core.contracts.explain import Explanation, Wait
 from jianmu_core.contracts.messages import DeadLetter
 from jianmu_core.contracts.models import ModelClient
 from jianmu_core.contracts.profiles import (
@@ -32,7 +33,6 @@ from jianmu_core.extensions.telemetry import TelemetryHub, traces_of_calls
 from jianmu_core.runtime.outside.liveness import Activity
 from jianmu_core.storage import snapshots
 from jianmu_core.storage.events import InMemoryEventBus, Unsubscribe, bridge_to
-from jianmu_core.storage.explain import Explanation, Wait
 from jianmu_core.tree.context import mail_arguments, route_name
 from jianmu_core.tree.frame import Frame
 from jianmu_core.tree.nodes import Status

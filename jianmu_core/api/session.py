@@ -28,7 +28,7 @@ from jianmu_core.runtime.calls.model_calls import ModelCalls
 from jianmu_core.runtime.calls.records import Records
 from jianmu_core.runtime.calls.streaming import Streaming
 from jianmu_core.runtime.calls.tool_calls import ToolCalls
-from jianmu_core.runtime.calls.waits import AskCalls, Timers
+from jianmu_core.runtime.calls.waits import AskCalls, SleepCalls
 from jianmu_core.runtime.engine.building import Builder
 from jianmu_core.runtime.engine.directory import Directory
 from jianmu_core.runtime.engine.ids import Ids
@@ -129,9 +129,11 @@ class Session:
     def _wire_mail(self) -> None:
         journal, tables, directory, ids = self.journal, self.tables, self.directory, self._ids
         screens = self._extensions.overriding("on_message")
-        self.inbox = Inbox(journal, self.lifetime)
-        room = self._backpressure = Backpressure(directory, self.inbox, self._options.mailbox_limit)
-        router = self._router = Router(journal, tables, directory, self.inbox, room, ids, screens)
+        self._inbox = Inbox(journal, self.lifetime)
+        room = self._backpressure = Backpressure(
+            directory, self._inbox, self._options.mailbox_limit
+        )
+        router = self._router = Router(journal, tables, directory, self._inbox, room, ids, screens)
         dead = self._dead_letters = DeadLetters(
             journal, tables.dead_letters, directory, router, room, ids, self._observer
         )
@@ -198,7 +200,7 @@ class Session:
             post=self.post,
             asks=asks,
         )
-        asking, timers = AskCalls(*kind, asks), Timers(*kind)
+        asking, timers = AskCalls(*kind, asks), SleepCalls(*kind)
         maps = MapCalls(*kind, directory, self.spawner, self.lifecycle, asking, self._roles, ids)
         tools = ToolCalls(*kind, approvals, asks, ids, budgets, team_for, extensions.tool_layers)
         models = ModelCalls(
@@ -250,6 +252,7 @@ class Session:
             tables,
             scheduler,
             self._router,
+            self._inbox,
             asks,
             self._backpressure,
             watch,
@@ -260,7 +263,6 @@ class Session:
             spawner,
             lifecycle,
             self._router,
-            self.inbox,
             self._dead_letters,
             self._approvals,
             self._records,

@@ -13,6 +13,7 @@ from jianmu_core.api.runtime import AgentRuntime
 from jianmu_core.api.session import Session
 from jianmu_core.contracts.errors import CallRefusedError, StalledError, WaitTimeoutError
 from jianmu_core.contracts.events import AgentEvent
+from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.messages import USER, DeadLetter, Message
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentRole, SpawnOptions
@@ -23,7 +24,6 @@ from jianmu_core.extensions.parts import AgentTeamDefaults
 from jianmu_core.runtime.outside.jobs import Output, RunResult
 from jianmu_core.runtime.outside.streams import Streams
 from jianmu_core.storage.events import reply_event
-from jianmu_core.storage.explain import Explanation
 from jianmu_core.storage.reading import call_store, read_session
 from jianmu_core.tree.frame import CURRENT
 
@@ -188,18 +188,10 @@ class AgentTeam(SessionInterface):
         """Take the next message that an agent sent to `"user"`, waiting for one if need be."""
         session = await self._session("receive")
         try:
-            async with asyncio.timeout(timeout):
-                await session.inbox.wait()
+            return await session.mail.receive(timeout)
         except TimeoutError:
             why = session.watch.explain_around(())
             raise WaitTimeoutError(f"No message came within {timeout} s.\n{why}") from None
-        message = session.inbox.take()
-        try:
-            await session.journal.flush()
-        except asyncio.CancelledError:
-            session.inbox.give_back(message)
-            raise
-        return message
 
     async def wait_idle(self, timeout: float | None = None) -> bool:
         """Return True once nothing is runnable, in flight or on a timer, or raise on time-out."""

@@ -34,8 +34,9 @@ logger = logging.getLogger("jianmu")
 class AgentTeamDefaults:
     """What a team's agents share unless their role says otherwise.
 
-    A new model client or context builder applies to the agents that are built from then on, and
-    new tool providers at once. A provider that is added after `start` is not initialised.
+    A change applies at once, except that an agent keeps the model client with which it was built,
+    and a model node the context builder that it has used. A tool provider that is added after
+    `start` is not initialised.
     """
 
     model_client: ModelClient | None

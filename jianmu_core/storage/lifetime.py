@@ -31,9 +31,13 @@ class Lifetime:
         """Stop ticking agents."""
         self.closing = True
 
-    def mark_stopped(self, error: BaseException | None) -> None:
-        """Have every further call raise *error*. A session on trial undoes that with None."""
+    def mark_stopped(self, error: BaseException) -> None:
+        """Have every further call raise *error*."""
         self.stopped, self.closing = error, True
+
+    def open_for_trial(self) -> None:
+        """Let a stopped session's nodes run here. It is still closing, so no call of theirs acts."""
+        self.stopped, self.loop = None, asyncio.get_running_loop()
 
     def fail_waiters(self, error: BaseException) -> None:
         """Give *error* to all who still wait."""

@@ -11,6 +11,7 @@ from jianmu_core.contracts.checks import check_redeliverable
 from jianmu_core.contracts.codec import from_json, key_part, loads
 from jianmu_core.contracts.errors import unknown_name
 from jianmu_core.contracts.events import AgentEvent
+from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.messages import USER, DeadLetter
 from jianmu_core.contracts.models import Usage
 from jianmu_core.contracts.profiles import AgentProfile, AgentStatus
@@ -18,7 +19,6 @@ from jianmu_core.contracts.stores import COMMAND_PREFIX, MessageStore, Readable
 from jianmu_core.contracts.tools import Approval
 from jianmu_core.storage import layout
 from jianmu_core.storage.eventlog import read_events
-from jianmu_core.storage.explain import Explanation
 from jianmu_core.storage.migration import Migrating
 from jianmu_core.storage.profiles import profile_from_json
 from jianmu_core.storage.snapshots import Trial, export

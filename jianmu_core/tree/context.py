@@ -175,19 +175,21 @@ class RunContext(Generic[Deps]):
     ) -> Pending[Message]:
         """Send a request, and wait for its reply or an `AskError`."""
         frame = self._task_frame("ask")
-        return frame.services.calls.ask(frame, sign_key(call_key), content, to_agent_id, timeout)
+        return frame.surroundings.calls.ask(
+            frame, sign_key(call_key), content, to_agent_id, timeout
+        )
 
     def sleep(self, seconds: float, *, call_key: Hashable = None) -> Pending[None]:
         """Wait until a saved deadline, so that a restart waits only for the rest."""
         frame = self._task_frame("sleep")
-        return frame.services.calls.sleep(frame, sign_key(call_key), seconds)
+        return frame.surroundings.calls.sleep(frame, sign_key(call_key), seconds)
 
     def timeout(
         self, seconds: float | None, *, call_key: Hashable = None
     ) -> AbstractAsyncContextManager[None]:
         """Like `asyncio.timeout`, with a saved deadline that a restart does not start again."""
         frame = self._task_frame("timeout")
-        return frame.services.calls.timeout(frame, sign_key(call_key), seconds)
+        return frame.surroundings.calls.timeout(frame, sign_key(call_key), seconds)
 
     @typed_as_effect
     def effect(
@@ -209,7 +211,7 @@ class RunContext(Generic[Deps]):
         declares.
         """
         frame = self._task_frame("effect")
-        return frame.services.calls.effect(
+        return frame.surroundings.calls.effect(
             frame,
             sign_key(call_key),
             Invocation(function, args, keywords),
@@ -229,7 +231,7 @@ class RunContext(Generic[Deps]):
         After a crash it resumes through its own record, which its result then replaces.
         """
         frame = self._task_frame("nested")
-        return frame.services.calls.nested(
+        return frame.surroundings.calls.nested(
             frame, sign_key(call_key), Invocation(function, args, keywords)
         )
 
@@ -247,7 +249,7 @@ class RunContext(Generic[Deps]):
         An item that gets no reply, within *timeout* if given, yields its `AskError` as a value.
         """
         frame = self._task_frame("map")
-        return frame.services.calls.map(
+        return frame.surroundings.calls.map(
             frame, sign_key(call_key), role, items, concurrency, timeout
         )
 
@@ -261,7 +263,7 @@ class RunContext(Generic[Deps]):
     ) -> Pending[Any]:
         """Run a tool as an effect, through middleware, approval and the budget."""
         frame = self._task_frame("call_tool")
-        return frame.services.calls.tool(frame, sign_key(call_key), tool, arguments, call_id)
+        return frame.surroundings.calls.tool(frame, sign_key(call_key), tool, arguments, call_id)
 
     def call_model(
         self,
@@ -276,7 +278,7 @@ class RunContext(Generic[Deps]):
         if chosen is None:
             raise ConfigError("No model client was given, and the runtime has no default one.")
         frame = self._task_frame("call_model")
-        return frame.services.calls.model(frame, sign_key(call_key), chosen, request, stream)
+        return frame.surroundings.calls.model(frame, sign_key(call_key), chosen, request, stream)
 
     def spend(self, usage: Usage, *, call_key: Hashable = None) -> None:
         """Charge *usage* to this agent and its ancestors, or raise if a budget is already spent."""

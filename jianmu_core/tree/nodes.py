@@ -193,7 +193,7 @@ class AsyncNode(Node):
         if not attempt.done:
             return RUNNING
         self._attempt = None
-        runner.track_task(self, None)
+        runner.remove_task(self)
         try:
             return self._conclude(attempt)
         except StateConflictError as conflict:
@@ -212,11 +212,11 @@ class AsyncNode(Node):
         assert runner is not None
         attempt = self._attempt = TaskFrame(runner, self, runner.record_of(self))
         attempt.is_rehearsal = is_rehearsal
-        runner.track_task(self, attempt)
+        runner.add_task(self, attempt)
         # The task begins with no context variables, so that it can drop a request's again.
         context = Context() if runner.hosted else None
         attempt.task = asyncio.get_running_loop().create_task(self._run(attempt), context=context)
-        attempt.services.tasks.task_changed(attempt)
+        attempt.surroundings.tasks.task_changed(attempt)
         return attempt
 
     def _conclude(self, attempt: TaskFrame) -> Status:
@@ -268,7 +268,7 @@ class AsyncNode(Node):
         """End the attempt in flight. Its record stays, so that it could start again."""
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
-            attempt.runner.track_task(self, None)
+            attempt.runner.remove_task(self)
             attempt.cancel()
 
     def stop(self, new_status: Status = INVALID) -> None:

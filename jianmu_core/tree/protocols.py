@@ -107,7 +107,7 @@ class Tasks(Protocol):
         """A node's task has started or ended, or waits for something else now."""
 
 
-class Services(Protocol):
+class Surroundings(Protocol):
     """What all the agents of a session share."""
 
     session_id: str
@@ -131,7 +131,7 @@ class Services(Protocol):
         """What keeps track of the secrets in an agent's `deps`."""
 
 
-class Owner(Protocol):
+class TreeAgent(Protocol):
     """Whoever ticks a runner: an agent, or a stand-in for one when the tree runs alone."""
 
     id: str
@@ -139,7 +139,7 @@ class Owner(Protocol):
     run: int
 
     @property
-    def surroundings(self) -> Services: ...
+    def surroundings(self) -> Surroundings: ...
 
     @property
     def own_request(self) -> str | None:
@@ -173,7 +173,7 @@ class Leaf(Protocol):
 class Runner(Protocol):
     """The `ReactiveRunner`, as the parts that it is made of see it. It documents each member."""
 
-    agent: Owner
+    agent: TreeAgent
     root: Behaviour
     nodes: tuple[Behaviour, ...]
     hands: tuple[Hand, ...]
@@ -200,9 +200,11 @@ class Runner(Protocol):
 
     def note_written(self, keys: list[str], writer: Any) -> None: ...
 
-    def note_bounce(self, reason: str | None) -> None: ...
+    def clear_bounce(self) -> None: ...
 
-    def track_task(self, node: Any, frame: TaskFrame | None) -> None: ...
+    def add_task(self, node: Any, frame: TaskFrame) -> None: ...
+
+    def remove_task(self, node: Any) -> None: ...
 
     def record_of(self, node: Leaf) -> CallRecord: ...
 

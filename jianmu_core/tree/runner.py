@@ -26,7 +26,7 @@ from jianmu_core.tree.frame import CURRENT, Frame
 from jianmu_core.tree.hands import Hand, newest_for, split_off
 from jianmu_core.tree.look_back import LookBack
 from jianmu_core.tree.nodes import INVALID, RUNNING, Node, Status
-from jianmu_core.tree.protocols import Leaf, Owner
+from jianmu_core.tree.protocols import Leaf, TreeAgent
 from jianmu_core.tree.replay.node_records import NodeRecords
 from jianmu_core.tree.replay.record import PROGRESS, RETURNED, CallRecord
 from jianmu_core.tree.replay.secrets import Secrets
@@ -67,7 +67,7 @@ class ReactiveRunner:
         self.state = state = state if state is not None else StateManager()
         self.ctx: RunContext[Any] = ctx if ctx is not None else RunContext()
         state.runner = self.ctx.runner = self
-        self.agent: Owner = NOBODY
+        self.agent: TreeAgent = NOBODY
         self.board: Board | None = None
         """Its own part of py_trees' blackboard, once it has used that."""
         self._secrets: Secrets | None = None
@@ -132,7 +132,7 @@ class ReactiveRunner:
         self.conversational = self.conversational or node.conversational
         self.waits_for_mail = self.waits_for_mail or node.waits_for_mail
 
-    def join(self, agent: Owner, history_limit: int | None) -> None:
+    def join(self, agent: TreeAgent, history_limit: int | None) -> None:
         """Become the runner of an agent in a runtime."""
         self.agent, self.hosted = agent, True
         self.state.runner = self
@@ -258,9 +258,17 @@ class ReactiveRunner:
             for key in keys:
                 self.look_back.changed(key, writer)
 
-    def note_bounce(self, reason: str | None) -> None:
-        """A message that this run sent has become a dead letter. None: a node has heard."""
+    def note_bounce(self, reason: str) -> None:
+        """A message that this run sent has become a dead letter."""
         self.bounced = reason
+
+    def clear_bounce(self) -> None:
+        """A node has heard of that."""
+        self.bounced = None
+
+    def show_failure(self) -> None:
+        """Have the root say FAILURE for a run that was given up."""
+        self.root.status = Status.FAILURE
 
     def rewind(self, holder: Any, failed: Behaviour) -> bool:
         """Go back from a *failed* node to the `WaitMessage` before it, and say if that worked."""
@@ -338,13 +346,14 @@ class ReactiveRunner:
 
     # Tasks, and what their nodes have done.
 
-    def track_task(self, node: Any, frame: TaskFrame | None) -> None:
-        """An async node has begun an attempt, or with None has no more."""
-        if frame is None:
-            del self.tasks[node]
-        else:
-            self.tasks = self.tasks or {}
-            self.tasks[node] = frame
+    def add_task(self, node: Any, frame: TaskFrame) -> None:
+        """An async node has begun an attempt."""
+        self.tasks = self.tasks or {}
+        self.tasks[node] = frame
+
+    def remove_task(self, node: Any) -> None:
+        """An async node's attempt is over."""
+        del self.tasks[node]
 
     def cancel_tasks(self) -> None:
         """End every task, and leave the position and the records as they are."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from py_trees.common import Status
 
 from jianmu_core.contracts.events import AgentEvent
+from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.messages import DeadLetter
 from jianmu_core.contracts.models import ModelClient
 from jianmu_core.contracts.profiles import (
@@ -26,56 +27,29 @@ Choice = Literal["recorded", "new"]
 """Whether a node that diverged takes the recorded call's outcome, or runs its new call."""
 
 
-class AgentHost(Protocol):
+class AgentHost:
     """One agent, as `get_host` gives it. It is always current. Only `state` may be written to."""
 
-    @property
-    def id(self) -> str:
-        """The agent's id."""
+    __slots__ = ()
 
-    @property
-    def profile(self) -> AgentProfile:
-        """Its role's name, its parent, its task and its budget."""
-
-    @property
-    def role(self) -> AgentRole | None:
-        """Its role, or None while that is missing."""
-
-    @property
-    def state(self) -> StateManager:
-        """Its state. A write takes effect at once."""
-
-    @property
-    def status(self) -> AgentStatus:
-        """Where it is in its life."""
-
-    @property
-    def runner(self) -> Any:
-        """The `ReactiveRunner` of its tree."""
-
-    @property
-    def task(self) -> asyncio.Future[Status | None]:
-        """Resolves to the tree's status when a run ends with no mail waiting."""
-
-    @property
-    def groups(self) -> Set[str]:
-        """The groups that it is in."""
-
-    @property
-    def topics(self) -> Set[str]:
-        """The topics to which it subscribes."""
-
-    @property
-    def paused(self) -> bool:
-        """Whether it is paused."""
-
-    @property
-    def auto_mode(self) -> bool:
-        """Whether it runs without being stepped."""
-
-    @property
-    def attached_to(self) -> str | None:
-        """The parent with which it dies."""
+    id: str
+    profile: AgentProfile
+    role: AgentRole | None
+    """None while its role is missing."""
+    state: StateManager
+    """A write to it takes effect at once."""
+    status: AgentStatus
+    runner: Any
+    """The `ReactiveRunner` of its tree."""
+    task: asyncio.Future[Status | None]
+    """Resolves to the tree's status when a run ends with no mail waiting."""
+    groups: Set[str]
+    topics: Set[str]
+    paused: bool
+    auto_mode: bool
+    """Whether it runs without being stepped."""
+    attached_to: str | None
+    """The parent with which it dies."""
 
 
 class RuntimeView(Protocol):
@@ -157,7 +131,7 @@ class RuntimeView(Protocol):
     async def approve(self, approval_id: str) -> None: ...
     async def deny(self, approval_id: str, reason: str = "") -> None: ...
     async def resolve(self, approval_id: str, result: Any = None) -> None: ...
-    async def explain(self) -> str: ...
+    async def explain(self) -> Explanation: ...
     async def step_agent(self, agent_id: str) -> Status: ...
     def emit(self, event: AgentEvent) -> None: ...
     def subscribe_events(self, callback: Callable[[AgentEvent], Any]) -> Callable[[], None]: ...

@@ -50,7 +50,7 @@ class TaskFrame(Frame):
         "nested",
         "over",
         "result",
-        "services",
+        "surroundings",
         "task",
         "timeouts",
     )
@@ -64,7 +64,7 @@ class TaskFrame(Frame):
         self.node = node
         self.agent: Any = runner.agent
         """The runtime's `Agent`, which this room cannot name."""
-        self.services = runner.agent.surroundings
+        self.surroundings = runner.agent.surroundings
         self.result: Any = None
         self.error: BaseException | None = None
         self.inside = EffectFrame(runner)
@@ -95,13 +95,13 @@ class TaskFrame(Frame):
         """The node's code is about to run in *task*."""
         self.task, self.loop, self._thread = task, task.get_loop(), threading.get_ident()
         if self.replay is not None:
-            self._turns = Turns(self, self.services.pacer, self.replay)
+            self._turns = Turns(self, self.surroundings.pacer, self.replay)
 
     @property
     def turns(self) -> Turns:
         """Made on demand, since a node that awaits one call after another needs none."""
         if self._turns is None:
-            self._turns = Turns(self, self.services.pacer, None)
+            self._turns = Turns(self, self.surroundings.pacer, None)
             if self.over or self.has_returned:
                 self._turns.close()
         return self._turns
@@ -227,7 +227,7 @@ class TaskFrame(Frame):
         self.blocked.add(waiting)
         inner.start(self.awaited[call])
         for frame in (self, inner):
-            self.services.tasks.task_changed(frame)
+            self.surroundings.tasks.task_changed(frame)
         try:
             yield inner
         finally:
@@ -235,7 +235,7 @@ class TaskFrame(Frame):
             self.nested = tuple(each for each in self.nested if each is not inner)
             self.blocked.discard(waiting)
             if not self.over:
-                self.services.tasks.task_changed(self)
+                self.surroundings.tasks.task_changed(self)
 
     def hands_over_at_once(self, call: Call) -> bool:
         """Hand a call's outcome over without waiting, if nothing else could come first."""
@@ -251,7 +251,7 @@ class TaskFrame(Frame):
         self.active += 1 if busy else -1
         # One that waits for nobody counts as working anyway.
         if self.blocked and not self.over:
-            self.services.tasks.task_changed(self)
+            self.surroundings.tasks.task_changed(self)
 
     def start_afresh(self, record: CallRecord) -> None:
         """The node has saved its progress, and goes on with an empty *record*."""
@@ -271,7 +271,7 @@ class TaskFrame(Frame):
         if self._turns is not None:
             self._turns.close(go_on=True)
         if self.awaited or self.record.open:
-            await self.services.calls.wind_up(self)
+            await self.surroundings.calls.wind_up(self)
 
     def diverge(self, expected: Call, instead: str, missed: Missed = "call") -> ReplayError:
         self.forget_new_calls()
@@ -307,7 +307,7 @@ class TaskFrame(Frame):
         for frame in self.nested:
             frame.cut_off()
         self._lanes = None
-        self.services.tasks.task_changed(self)
+        self.surroundings.tasks.task_changed(self)
 
 
 class NestedFrame(TaskFrame):

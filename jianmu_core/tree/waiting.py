@@ -92,7 +92,7 @@ class WaitMessage(Node):
         timed_out = self.tick_at is not None and time.time() >= self.tick_at
         if timed_out or runner.bounced is not None:
             self.feedback_message = runner.bounced or f"no message within {self.timeout} s"
-            runner.note_bounce(None)
+            runner.clear_bounce()
             if self.taken_mail:
                 runner.leave_unread(self, f"the gather at node {self.name!r} was never completed")
             return FAILURE

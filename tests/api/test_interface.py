@@ -104,6 +104,23 @@ async def test_mail_state_and_history(either):
     ] == 2
 
 
+@pytest.mark.parametrize("through", ["team", "client"])
+async def test_receiving_makes_room_and_gives_a_copy(open_team, store, through):
+    @role
+    async def chatty(profile, state, ctx):
+        for number in range(6):
+            ctx.send({"n": number}, to_agent_id="user")
+            await ctx.sleep(0)
+
+    team = await open_team(chatty, mailbox_limit=2)
+    team.spawn("chatty")
+    receiver = team if through == "team" else connect(store)
+    for number in range(6):
+        assert (await receiver.receive(10)).content.pop("n") == number
+    sent = [e.payload["content"] for e in await team.events() if e.event_type == "message_sent"]
+    assert sent == [{"n": number} for number in range(6)]
+
+
 async def test_events_are_numbered_and_can_be_followed(either):
     last = (await either.events())[-1].payload["number"]
     await either.pause("sink")

@@ -4,10 +4,12 @@ import pytest
 
 from jianmu.swarm import SwarmRole
 from jianmu_core import (
+    AgentHost,
     AgentRuntime,
     AgentTeam,
     AsyncNode,
     ConfigError,
+    Message,
     PluginError,
     ReactiveRunner,
     SetupError,
@@ -94,15 +96,29 @@ async def test_a_teams_defaults_can_be_changed():
     assert [each.content for each in result.state["messages"] if each.role == "tool"] == ["pong"]
 
 
+async def test_a_context_builder_may_rewrite_a_plain_agents_newest_message(open_team):
+    class Redact:
+        def transform(self, messages):
+            return [Message(each.content.replace("secret", "*")) for each in messages]
+
+    team = await open_team(sink, context_builder=Redact())
+    team.spawn("sink", agent_id="s")
+    for number in "12":
+        await team.send("secret" + number, to_agent_id="s")
+    await team.wait_idle()
+    assert [each.content for each in await team.history("s")] == ["*1", "*2"]
+
+
 async def test_a_host_shows_no_internals_and_cannot_be_written_to(open_team):
     team = await open_team(sink)
     host = team.runtime.get_host(team.spawn("sink"))
     assert host == team.runtime.get_host(host.id) and not hasattr(host, "mailbox")
+    assert isinstance(host, AgentHost)
     with pytest.raises(AttributeError):
         host.paused = True
 
 
-async def test_a_node_may_say_for_itself_whether_it_has_work(open_team):
+async def test_a_node_that_overrides_has_pending_work_is_still_polled(open_team):
     tries = []
 
     class Poll(AsyncNode):
@@ -176,11 +192,12 @@ async def test_saving_to_a_thread_needs_a_checkpointer(open_team, tmp_path):
 async def test_a_team_takes_its_checkpointer_from_the_project_file(open_team, tmp_path):
     (tmp_path / "jianmu.yaml").write_text("checkpoint: {use: 'file:kept', thread_id: T}\n")
     team = await open_team(sink, project_dir=tmp_path)
+    team.spawn("sink", agent_id="kept")
     await team.save_snapshot()
     team.spawn("sink", agent_id="later")
     await team.restore_snapshot("T")
     assert [event.agent_id for event in events_of(team, "agent_killed")] == ["later"]
-    assert await team.agents() == [] and list(tmp_path.glob("kept/*/*.json"))
+    assert len(await team.agents()) == 1 and list(tmp_path.glob("kept/*/*.json"))
 
 
 async def test_restoring_reads_the_fields_of_each_host(open_team):

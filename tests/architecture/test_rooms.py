@@ -80,7 +80,6 @@ NEITHER = {
     "self.state",
     "self.ctx",
     "job",
-    "ask",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.runtime.calls.approvals import Approvals
-from jianmu_core.runtime.calls.base import Job
+from jianmu_core.runtime.calls.base import Given
 from jianmu_core.runtime.calls.external import ExternalCalls
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.ids import Ids
@@ -22,7 +22,7 @@ from jianmu_core.tree.replay.call import NEW, WAITING, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
 
-class Acts(ExternalCalls[Job]):
+class Acts(ExternalCalls[Given]):
     """An act's start is committed before it runs, so that a restart knows that it may have."""
 
     def __init__(
@@ -120,7 +120,9 @@ class Acts(ExternalCalls[Job]):
         call.note_start(None)
         call.reopen(began=False)
 
-    def _report_end(self, frame: TaskFrame, call: Call, job: Job | None, started_at: float) -> None:
+    def _report_end(
+        self, frame: TaskFrame, call: Call, given: Given | None, started_at: float
+    ) -> None:
         call_id, duration = call.tool_call_id or call.token, time.time() - started_at
         detail = (_finished, call.target, call.kind, call_id, call.value, duration)
         self._journal.emit("tool_finished", frame.agent, detail)
@@ -138,7 +140,7 @@ class Acts(ExternalCalls[Job]):
             else:
                 call.reopen(approved=False)
 
-    def _cut_short(self, frame: TaskFrame, call: Call, job: Job) -> None:
+    def _cut_short(self, frame: TaskFrame, call: Call, given: Given) -> None:
         if call.started_at is not None and not call.settled and self._lifetime.stopped is None:
             call.fail(_cancelled(call))
 

@@ -19,29 +19,29 @@ from jianmu_core.tree.frame import CURRENT
 from jianmu_core.tree.replay.call import FAILED, NEW, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
-Job = TypeVar("Job")
+Given = TypeVar("Given")
 """What one call was given, in whatever form its kind needs."""
 
 
-class CallKind(Generic[Job]):
+class CallKind(Generic[Given]):
     """One kind of awaited call. A session has one object for each."""
 
     def __init__(self, journal: Journal, lifetime: Lifetime, scheduler: Scheduler) -> None:
         self._journal, self._lifetime = journal, lifetime
         self._scheduler, self._tasks = scheduler, scheduler.tasks
 
-    def _carry_out(self, frame: TaskFrame, call: Call, job: Job) -> Awaitable[None]:
+    def _carry_out(self, frame: TaskFrame, call: Call, given: Given) -> Awaitable[None]:
         """Do the work, and settle the call."""
         raise NotImplementedError
 
     def _abandon(self, call: Call) -> None:
         """The node has cancelled the call. A retry of the node may yet take it up again."""
 
-    def _result_of(self, call: Call, job: Job) -> Any:
+    def _result_of(self, call: Call, given: Given) -> Any:
         """What the node is given for a call that has succeeded."""
         return call.value
 
-    async def _outcome(self, frame: TaskFrame, call: Call, job: Job) -> Any:
+    async def _outcome(self, frame: TaskFrame, call: Call, given: Given) -> Any:
         """The call's result, recorded or new. It raises the call's error."""
         frame.enter(call, asyncio.current_task(frame.loop))  # type: ignore[arg-type]
         was_recorded = call.turn is not None
@@ -54,7 +54,7 @@ class CallKind(Generic[Job]):
             if not was_recorded and (call.state == NEW or call.has_work_left):
                 token = CURRENT.set(frame.inside)
                 try:
-                    await self._carry_out(frame, call, job)
+                    await self._carry_out(frame, call, given)
                 finally:
                     CURRENT.reset(token)
             if not frame.hands_over_at_once(call):
@@ -67,7 +67,7 @@ class CallKind(Generic[Job]):
         if call.state == FAILED:
             raise frame.error_of(call)
         try:
-            return self._result_of(call, job)
+            return self._result_of(call, given)
         except ReplayError as problem:
             raise frame.cannot_replay(problem) from None
 

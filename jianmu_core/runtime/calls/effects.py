@@ -66,14 +66,14 @@ class Effects(Acts[Effect]):
             self._check_parameters(frame, call, _parameters_of(effect.callee.function))
         return self._outcome(frame, call, effect)
 
-    def _result_of(self, call: Call, job: Effect) -> Any:
-        return job.load(call.value)
+    def _result_of(self, call: Call, given: Effect) -> Any:
+        return given.load(call.value)
 
-    async def _run(self, frame: TaskFrame, call: Call, job: Effect) -> Any:
-        retry_safe, needs_approval, timeout = job.options
+    async def _run(self, frame: TaskFrame, call: Call, given: Effect) -> Any:
+        retry_safe, needs_approval, timeout = given.options
         while True:
             # Another task of the node may edit an argument while a decision is awaited.
-            arguments = job.arguments() if needs_approval else job.as_called
+            arguments = given.arguments() if needs_approval else given.as_called
             shown, terms = arguments.for_a_decision(needs_approval)
             if self._admit(frame, call, shown, needs_approval, terms=terms):
                 break
@@ -81,27 +81,29 @@ class Effects(Acts[Effect]):
             if call.settled:
                 return call.value
         logged = arguments.for_the_log()
-        return job.store(
-            await self._act(frame, call, lambda: job.begin(call.token), logged, retry_safe, timeout)
+        return given.store(
+            await self._act(
+                frame, call, lambda: given.begin(call.token), logged, retry_safe, timeout
+            )
         )
 
-    def _cut_short(self, frame: TaskFrame, call: Call, job: Effect) -> None:
+    def _cut_short(self, frame: TaskFrame, call: Call, given: Effect) -> None:
         """A thread cannot be stopped. Its result is kept, for a retry of the node to use."""
-        thread = None if self._lifetime.stopped else job.thread
-        if job.thread is not None and job.thread.cancel() and thread is not None:
+        thread = None if self._lifetime.stopped else given.thread
+        if given.thread is not None and given.thread.cancel() and thread is not None:
             self._never_ran(frame, call)
             return
-        super()._cut_short(frame, call, job)
+        super()._cut_short(frame, call, given)
         if thread is not None:
-            call.leave_running(asyncio.wrap_future(thread), functools.partial(self._landed, job))
+            call.leave_running(asyncio.wrap_future(thread), functools.partial(self._landed, given))
 
-    def _landed(self, job: Effect, call: Call, thread: asyncio.Future[Any]) -> None:
+    def _landed(self, given: Effect, call: Call, thread: asyncio.Future[Any]) -> None:
         if not (thread.cancelled() or thread.exception() or self._lifetime.stopped):
             if inspect.iscoroutine(result := thread.result()):
                 result.close()
             else:
                 with contextlib.suppress(JianmuError):
-                    call.succeed(job.store(result))
+                    call.succeed(given.store(result))
         self._tasks.wake_all(call.waiters)
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from jianmu_core.contracts.errors import EffectError
 from jianmu_core.contracts.middleware import CallOrigin
-from jianmu_core.runtime.calls.base import CallKind, Job
+from jianmu_core.runtime.calls.base import CallKind, Given
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.tree.replay.call import SETTLED, Call
 from jianmu_core.tree.task_frame import TaskFrame
@@ -30,27 +30,27 @@ def origin_of(agent: Agent) -> CallOrigin:
     return CallOrigin(agent.profile, agent.run, agent.request_id, agent.runner.conceal)
 
 
-class ExternalCalls(CallKind[Job]):
+class ExternalCalls(CallKind[Given]):
     """Whatever `_run` gives or raises is recorded as the call's outcome."""
 
     _commits_outcome: ClassVar[bool] = True
     """Whether the outcome is committed before the node gets it."""
 
-    def _run(self, frame: TaskFrame, call: Call, job: Job) -> Awaitable[Any]:
+    def _run(self, frame: TaskFrame, call: Call, given: Given) -> Awaitable[Any]:
         """Do the work, and give the result in its stored form."""
         raise NotImplementedError
 
-    def _report_end(self, frame: TaskFrame, call: Call, job: Job, started_at: float) -> None:
+    def _report_end(self, frame: TaskFrame, call: Call, given: Given, started_at: float) -> None:
         """Emit the event for a call that had started, and is now settled."""
 
-    def _cut_short(self, frame: TaskFrame, call: Call, job: Job) -> None:
+    def _cut_short(self, frame: TaskFrame, call: Call, given: Given) -> None:
         """The call was cancelled while it was being carried out."""
 
     def _fail(self, frame: TaskFrame, call: Call, error: BaseException) -> None:
         if not call.settled:
             frame.fail(call, error)
 
-    async def _carry_out(self, frame: TaskFrame, call: Call, job: Job) -> None:
+    async def _carry_out(self, frame: TaskFrame, call: Call, given: Given) -> None:
         if call.task is not None:
             await self._wait_for_earlier_attempt(frame, call)
             if call.settled:
@@ -60,10 +60,10 @@ class ExternalCalls(CallKind[Job]):
         cancellations = task.cancelling()
         try:
             try:
-                result = await self._run(frame, call, job)
+                result = await self._run(frame, call, given)
             except asyncio.CancelledError as cancellation:
                 if task.cancelling() > cancellations or frame.over:
-                    self._cut_short(frame, call, job)
+                    self._cut_short(frame, call, given)
                     raise
                 # It awaited something that another party had cancelled.
                 raise EffectError(f"{call.target or call.kind} was cancelled.") from cancellation
@@ -78,7 +78,7 @@ class ExternalCalls(CallKind[Job]):
             started_at = call.detach_task()
             self._tasks.calls_in_flight.discard(call)
             if started_at is not None and call.state in SETTLED and lifetime.stopped is None:
-                self._report_end(frame, call, job, started_at)
+                self._report_end(frame, call, given, started_at)
             if frame.over and call.can_be_retried:
                 # No attempt has seen its error, so the next one tries it again.
                 call.reopen()

@@ -76,15 +76,15 @@ class NestedCalls(CallKind[FunctionCall]):
             called.check_replayable(frame, call)
         return self._outcome(frame, call, called)
 
-    def _result_of(self, call: Call, job: FunctionCall) -> Any:
-        return job.load(call.value)
+    def _result_of(self, call: Call, given: FunctionCall) -> Any:
+        return given.load(call.value)
 
-    async def _carry_out(self, frame: TaskFrame, call: Call, job: FunctionCall) -> None:
+    async def _carry_out(self, frame: TaskFrame, call: Call, given: FunctionCall) -> None:
         call.start()
         with frame.nest(call) as inner:
             CURRENT.set(inner)
             try:
-                result = job.store(await job.function(*job.args, **job.keywords))
+                result = given.store(await given.function(*given.args, **given.keywords))
                 await inner.wind_up()
             except BaseException as error:
                 if inner.over:
@@ -95,7 +95,7 @@ class NestedCalls(CallKind[FunctionCall]):
                 frame.fail(call, error)
                 return
         if call.inner is not None and call.inner.has_loose_calls:
-            frame.services.calls.forget(frame.agent, call.inner)
+            frame.surroundings.calls.forget(frame.agent, call.inner)
         call.record.close_inside(call)
         call.succeed(result)
 

@@ -25,7 +25,7 @@ from jianmu_core.tree.replay.call import FAILED, NEW, STARTED, Call
 from jianmu_core.tree.task_frame import TaskFrame
 
 
-class Batch(NamedTuple):
+class MapRequest(NamedTuple):
     """What one `ctx.map` was given."""
 
     role: Any
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     timeout: float | None
 
 
-class MapCalls(CallKind[Batch]):
+class MapCalls(CallKind[MapRequest]):
     """Each item's ask is recorded by its position, so a restart asks only about the rest.
 
     The call's token is the id of the worker in each place of its pool.
@@ -72,26 +72,26 @@ class MapCalls(CallKind[Batch]):
         role_name, _ = self._roles.resolve(role)
         stored = [json_value(item, f"Item {at} of ctx.map") for at, item in enumerate(items)]
         call = frame.begin("map", role_name, key or frame.sign(stored))
-        return self._outcome(frame, call, Batch(role, role_name, stored, concurrency, timeout))
+        return self._outcome(frame, call, MapRequest(role, role_name, stored, concurrency, timeout))
 
     def kill_workers(self, call: Call) -> None:
         """End the workers of a map that its node has given up."""
         for worker in filter(None, map(self._directory.find, call.token)):
             self._lifecycle.kill(worker.id)
 
-    def _result_of(self, call: Call, job: Batch) -> list[Any]:
-        asks = (_ask_of(call, position) for position in range(len(job.items)))
+    def _result_of(self, call: Call, given: MapRequest) -> list[Any]:
+        asks = (_ask_of(call, position) for position in range(len(given.items)))
         return [
             ask.value.error() if ask.state == FAILED else copy_value(ask.value.content)
             for ask in asks
             if ask is not None
         ]
 
-    async def _carry_out(self, frame: TaskFrame, call: Call, job: Batch) -> None:
+    async def _carry_out(self, frame: TaskFrame, call: Call, given: MapRequest) -> None:
         if call.state == NEW:
-            places = range(min(job.concurrency, len(job.items)))
-            call.start(call.token or [self._new_worker_id(job) for _ in places])
-        asks = [_ask_of(call, position) for position in range(len(job.items))]
+            places = range(min(given.concurrency, len(given.items)))
+            call.start(call.token or [self._new_worker_id(given) for _ in places])
+        asks = [_ask_of(call, position) for position in range(len(given.items))]
         unanswered = {ask.target: ask for ask in asks if ask and ask.state == STARTED}
         unasked = (position for position, ask in enumerate(asks) if not ask or ask.state == NEW)
 
@@ -100,9 +100,9 @@ class MapCalls(CallKind[Batch]):
                 await (self._tasks.pass_gate(frame) if ask is None else self._asks.wait(frame, ask))
                 if (position := next(unasked, None)) is None:
                     return
-                worker_id = self._hire(frame.agent, call, job, place)
+                worker_id = self._hire(frame.agent, call, given, place)
                 ask = call.record.add_part(f"{call.key}.{position}", "ask", worker_id)
-                self._asks.send(frame, ask, job.items[position], job.timeout)
+                self._asks.send(frame, ask, given.items[position], given.timeout)
 
         tasks = [
             asyncio.create_task(work(place, unanswered.get(worker_id)))
@@ -120,10 +120,10 @@ class MapCalls(CallKind[Batch]):
             self._lifecycle.retire(worker_id)
         call.succeed(None)
 
-    def _new_worker_id(self, job: Batch) -> str:
-        return f"{job.role_name[:100]}-{self._ids.short()}"
+    def _new_worker_id(self, given: MapRequest) -> str:
+        return f"{given.role_name[:100]}-{self._ids.short()}"
 
-    def _hire(self, parent: Agent, call: Call, job: Batch, place: int) -> str:
+    def _hire(self, parent: Agent, call: Call, given: MapRequest, place: int) -> str:
         """Make sure of a worker that is free: one that has ended, or is stuck, is replaced."""
         worker_id = call.token[place]
         worker = self._directory.find(worker_id)
@@ -134,9 +134,9 @@ class MapCalls(CallKind[Batch]):
         if worker is not None:
             self._lifecycle.retire(worker_id)
             if self._directory.find(worker_id) is not None:
-                worker_id = self._new_worker_id(job)
+                worker_id = self._new_worker_id(given)
                 call.start([*call.token[:place], worker_id, *call.token[place + 1 :]])
-        return self._spawner.spawn(parent, job.role, None, parent.id, "attached", None, worker_id)
+        return self._spawner.spawn(parent, given.role, None, parent.id, "attached", None, worker_id)
 
 
 def _ask_of(call: Call, position: int) -> Call | None:

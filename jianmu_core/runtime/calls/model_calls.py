@@ -35,7 +35,7 @@ class Prompt:
 
 
 class ModelCalls(ExternalCalls[Prompt]):
-    """*layers* are the `on_model_call` methods of middleware, which may rule out *streaming*."""
+    """Calls models. *layers* are middleware's `on_model_call`, which may rule out *streaming*."""
 
     # Whatever acts on a response waits for a commit, which then covers both.
     _commits_outcome = False
@@ -60,26 +60,26 @@ class ModelCalls(ExternalCalls[Prompt]):
         call = frame.begin("model", "", key or frame.sign(_described(request)))
         return self._outcome(frame, call, Prompt(client, request, stream))
 
-    def _run(self, frame: TaskFrame, call: Call, job: Prompt) -> Awaitable[ModelResponse]:
+    def _run(self, frame: TaskFrame, call: Call, given: Prompt) -> Awaitable[ModelResponse]:
         if self._layers:
-            return self._ask_through_middleware(frame, call, job)
-        return self._ask(frame, call, job)
+            return self._ask_through_middleware(frame, call, given)
+        return self._ask(frame, call, given)
 
     async def _ask_through_middleware(
-        self, frame: TaskFrame, call: Call, job: Prompt
+        self, frame: TaskFrame, call: Call, given: Prompt
     ) -> ModelResponse:
         def ask(last: ModelInvocation) -> Awaitable[ModelResponse]:
             # The call's event names the client that was asked last.
-            job.client = last.client
-            return self._ask(frame, call, Prompt(last.client, last.request, job.stream))
+            given.client = last.client
+            return self._ask(frame, call, Prompt(last.client, last.request, given.stream))
 
         call.note_start(time.time())
-        invocation = ModelInvocation(origin_of(frame.agent), job.client, job.request)
+        invocation = ModelInvocation(origin_of(frame.agent), given.client, given.request)
         return stored_response(_checked(await through(self._layers, ask)(invocation)))
 
-    async def _ask(self, frame: TaskFrame, call: Call, job: Prompt) -> ModelResponse:
+    async def _ask(self, frame: TaskFrame, call: Call, given: Prompt) -> ModelResponse:
         agent: Agent = frame.agent
-        budgets, client, request = self._budgets, job.client, job.request
+        budgets, client, request = self._budgets, given.client, given.request
         if self._scheduler.overdue():
             await asyncio.sleep(0)
         if self._tasks.must_wait(frame):
@@ -91,7 +91,7 @@ class ModelCalls(ExternalCalls[Prompt]):
         call.start(at=time.time())
         self._tasks.calls_in_flight.add(call)
         try:
-            if job.stream and self._streaming is not None and getattr(client, "stream", None):
+            if given.stream and self._streaming is not None and getattr(client, "stream", None):
                 response = _checked(await self._streaming.response_of(agent, client, request))
             else:
                 response = _checked(await client.complete(request))
@@ -104,9 +104,9 @@ class ModelCalls(ExternalCalls[Prompt]):
                 budgets.leave(holders)
         return stored_response(response)
 
-    def _report_end(self, frame: TaskFrame, call: Call, job: Prompt, started_at: float) -> None:
+    def _report_end(self, frame: TaskFrame, call: Call, given: Prompt, started_at: float) -> None:
         if call.state == DONE:
-            detail = (_completed, job.client, call.value, time.time() - started_at)
+            detail = (_completed, given.client, call.value, time.time() - started_at)
             self._journal.emit("model_completed", frame.agent, detail)
 
 

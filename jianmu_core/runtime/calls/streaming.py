@@ -19,7 +19,7 @@ _STORE_EVERY = 0.25
 
 
 class Streaming:
-    """Unless *may_store*, middleware may yet redact the text, so it stays out of *table*."""
+    """Follows streams. Unless *may_store*, middleware may redact them, so *table* gets no text."""
 
     def __init__(
         self, lifetime: Lifetime, bus: InMemoryEventBus, table: Table[str], may_store: bool

@@ -30,7 +30,7 @@ ToolUse = tuple[Tool, dict[str, Any]]
 
 
 class ToolCalls(Acts[ToolUse]):
-    """*layers* are the `on_tool_call` methods of middleware."""
+    """Runs tools. *layers* are the `on_tool_call` methods of middleware."""
 
     def __init__(
         self,
@@ -55,11 +55,11 @@ class ToolCalls(Acts[ToolUse]):
         self._check_parameters(frame, call, tool.shape, call_id)
         return self._outcome(frame, call, (tool, arguments))
 
-    def _result_of(self, call: Call, job: ToolUse) -> Any:
+    def _result_of(self, call: Call, given: ToolUse) -> Any:
         return copy_value(call.value) if type(call.value) in MUTABLE_TYPES else call.value
 
-    def _run(self, frame: TaskFrame, call: Call, job: ToolUse) -> Awaitable[Any]:
-        tool, arguments = job
+    def _run(self, frame: TaskFrame, call: Call, given: ToolUse) -> Awaitable[Any]:
+        tool, arguments = given
         if self._layers:
             return self._use_through_middleware(frame, call, tool, arguments)
         return self._use(frame, call, tool, arguments)

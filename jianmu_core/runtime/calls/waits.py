@@ -27,7 +27,7 @@ from jianmu_core.tree.task_frame import TaskFrame
 
 
 class AskCalls(CallKind[tuple[Any, float | None]]):
-    """`ctx.ask`. Its job is the request's content and its time-out."""
+    """`ctx.ask`. It is given the request's content and its time-out."""
 
     def __init__(
         self, journal: Journal, lifetime: Lifetime, scheduler: Scheduler, asks: Asks
@@ -76,19 +76,19 @@ class AskCalls(CallKind[tuple[Any, float | None]]):
                 frame.fail(call, error)
 
     def _carry_out(
-        self, frame: TaskFrame, call: Call, job: tuple[Any, float | None]
+        self, frame: TaskFrame, call: Call, given: tuple[Any, float | None]
     ) -> Awaitable[None]:
-        self._send_once(frame, call, *job)
+        self._send_once(frame, call, *given)
         return self.wait(frame, call)
 
     def _abandon(self, call: Call) -> None:
         self._asks.stop_waiting(call)
 
-    def _result_of(self, call: Call, job: object) -> Any:
+    def _result_of(self, call: Call, given: object) -> Any:
         return copy_value(call.value)
 
 
-class Timers(CallKind[None]):
+class SleepCalls(CallKind[None]):
     """`ctx.sleep` and `ctx.timeout`."""
 
     def sleep(self, frame: TaskFrame, key: Key, seconds: float) -> Pending[None]:
@@ -108,7 +108,7 @@ class Timers(CallKind[None]):
         check_seconds("A timeout", max(seconds, 0))
         return Timeout(self._tasks, self._lifetime, frame, key, seconds)
 
-    async def _carry_out(self, frame: TaskFrame, call: Call, job: None) -> None:
+    async def _carry_out(self, frame: TaskFrame, call: Call, given: None) -> None:
         tasks, waiters = self._tasks, call.wait_list()
         await tasks.park_until(
             frame, waiters, call.deadline or 0.0, lambda: tasks.wake_all(waiters)

@@ -251,7 +251,7 @@ class Agent:
         self.frozen = None
 
     def discard_position(self) -> None:
-        """Its new tree has another shape, so the saved position is of no use."""
+        """Its new tree has another shape, so its position is of no use. The next mark saves this."""
         self.frozen = None
         self._unsaved += ("shape",)
 
@@ -361,7 +361,7 @@ class Agent:
         """Its next model call may report a cost after all. That is not stored."""
         self.unpriced = False
 
-    # Its run. All but the first three run inside a turn.
+    # Its run. A turn begins with one of the first two, whose mark covers all that the turn changes.
 
     def begin_run(self, first_seq: int) -> None:
         """Start a run, for the message *first_seq* unless one was due anyway."""
@@ -465,12 +465,14 @@ class Agent:
             self.owed = self.owed or None
         self.mark()
 
-    def note_asking(self, seq: int, target_id: str | None) -> None:
-        """It waits for the reply to *seq* from that agent, or no longer. It is not stored."""
-        if target_id is not None:
-            self.asking = self.asking or {}
-            self.asking[seq] = target_id
-        elif self.asking:
+    def start_asking(self, seq: int, target_id: str) -> None:
+        """It waits for the reply to *seq* from that agent. Its call is what stores this."""
+        self.asking = self.asking or {}
+        self.asking[seq] = target_id
+
+    def stop_asking(self, seq: int) -> None:
+        """It no longer waits for that reply."""
+        if self.asking:
             self.asking.pop(seq, None)
 
     # Its schedule.

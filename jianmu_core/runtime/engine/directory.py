@@ -80,6 +80,10 @@ class Directory:
         self.loaded[agent.id] = agent
         self._journal.count_agents(1)
 
+    def add_loaded(self, agent: Agent) -> None:
+        """A stored agent is in memory again."""
+        self.loaded[agent.id] = agent
+
     def remove(self, agent: Agent) -> None:
         """Forget an agent, and delete its records."""
         del self.loaded[agent.id]

@@ -10,7 +10,7 @@ from jianmu_core.tree.frame import CURRENT
 
 
 class Ids:
-    """*screens* are the `on_request` methods of middleware."""
+    """Makes them. *screens* are the `on_request` methods of middleware."""
 
     def __init__(self, factory: Callable[[], str], screens: list[Callable[[str], str]]) -> None:
         self.random = factory

@@ -24,7 +24,7 @@ from jianmu_core.tree.replay.node_records import NodeRecords
 
 
 class Loader:
-    """*adopt_calls* takes up a loaded agent's open calls."""
+    """Reads an agent from the store. *adopt_calls* takes up its open calls."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Loader:
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             text = f"The records of agent {agent_id!r} are corrupt: {describe_error(error)}"
             raise FormatError(text) from error
-        self._directory.loaded[agent_id] = agent
+        self._directory.add_loaded(agent)
         problem = self._builder.rebuild(agent, shape)
         self._take_up_waits(agent, record)
         if problem is not None and agent.takes_mail:

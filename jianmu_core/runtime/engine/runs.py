@@ -153,7 +153,8 @@ class Runs:
     def _end(self, agent: Agent, status: Status) -> bool:
         journal, runner, mailbox = self._journal, agent.runner, agent.mailbox
         if self._may_repeat and self._supervisor.repeats(agent, status):
-            if not agent.takes_mail or agent.outcome is FAILURE:
+            # With no backoff, a failed run has given up its message or its life.
+            if status is FAILURE and agent.retry_at is None:
                 self._came_to_rest(agent)
             return agent.is_due
         agent.end_run(status, failure_of_run(agent) if status is FAILURE else None)

@@ -23,7 +23,7 @@ _MODES = ("detached", "attached")
 
 
 class Spawner:
-    """*screens* are the `on_spawn` methods of middleware."""
+    """Creates agents. *screens* are the `on_spawn` methods of middleware."""
 
     def __init__(
         self,

@@ -120,7 +120,7 @@ class Supervisor:
             return
         self.start_over(agent, and_start=False)
         agent.end_run(FAILURE, agent.error)
-        agent.runner.root.status = FAILURE
+        agent.runner.show_failure()
         self._journal.emit("agent_run_completed", agent, FAILURE)
 
     def start_over(self, agent: Agent, and_start: bool = True) -> None:
@@ -159,7 +159,7 @@ class Supervisor:
     def _fail(self, agent: Agent, failure: Failure) -> None:
         """Give up on the agent. Only `preempt_agent` starts it again."""
         self.end(agent, AgentStatus.FAILED, f"its recipient failed: {failure.text}", failure)
-        agent.runner.root.status = FAILURE
+        agent.runner.show_failure()
         self._journal.emit("agent_failed", agent, {"error": failure.text})
         if (parent := self._directory.find(agent.profile.parent_id)) is not None:
             self._tell_of_failure(parent, agent, failure)
@@ -192,8 +192,8 @@ class Supervisor:
         if status is not AgentStatus.FINISHED:
             agent.runner.reset()
         agent.runner.shut_down()
-        while agent.mailbox.queue:
-            self._dead_letters.bury(agent, agent.mailbox.queue.popleft(), reason)
+        while (message := agent.mailbox.take_first()) is not None:
+            self._dead_letters.bury(agent, message, reason)
         if agent.owed and status is not AgentStatus.FINISHED:
             self._asks.drop_owed(agent, reason)
         if agent.mailbox.room_waiters:

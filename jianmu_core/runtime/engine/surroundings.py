@@ -28,7 +28,7 @@ class Schedule(Protocol):
 
 
 class Surroundings:
-    """The runtime's implementation of the tree's `Services`."""
+    """The runtime's side of the protocol of this name in `tree/protocols.py`."""
 
     post: Post
     calls: Calls

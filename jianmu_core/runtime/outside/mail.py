@@ -1,4 +1,4 @@
-"""The calling program's sends and asks."""
+"""The calling program's sends and asks, and its taking of mail."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from jianmu_core.contracts.values import copy_value, json_value
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.mail.asks import Asks, OutsideAsk, outcome_from_json, timed_out
 from jianmu_core.runtime.engine.mail.backpressure import Backpressure
+from jianmu_core.runtime.engine.mail.inbox import Inbox
 from jianmu_core.runtime.engine.mail.router import Router
 from jianmu_core.runtime.engine.scheduler import Scheduler
 from jianmu_core.runtime.outside.watch import Watch
@@ -38,6 +39,7 @@ class OutsideMail:
         tables: Tables,
         scheduler: Scheduler,
         router: Router,
+        inbox: Inbox,
         asks: Asks,
         backpressure: Backpressure,
         watch: Watch,
@@ -46,7 +48,7 @@ class OutsideMail:
         self._journal, self._lifetime, self._scheduler = journal, lifetime, scheduler
         self._dedupe, self._outcomes = tables.dedupe, tables.outcomes
         self._router, self._asks, self._backpressure = router, asks, backpressure
-        self._watch, self._auto_start = watch, auto_start
+        self._inbox, self._watch, self._auto_start = inbox, watch, auto_start
 
     async def send(
         self,
@@ -66,6 +68,28 @@ class OutsideMail:
             self._remember("send", dedupe_key, message)
         await self._journal.flush()
         return message.seq if earlier is None else int(earlier[0])
+
+    def take(self) -> Message | None:
+        """Take the next message to `"user"`, if there is one. That commits with the next batch."""
+        mailbox = self._inbox.mailbox
+        if not mailbox.queue:
+            return None
+        message = self._inbox.take()
+        self._backpressure.check(mailbox, USER)
+        return copy_value(message)  # type: ignore[no-any-return]
+
+    async def receive(self, timeout: float | None) -> Message:
+        """`take`, waiting for a message if need be, and for the commit."""
+        async with asyncio.timeout(timeout):
+            await self._inbox.wait()
+        message = self.take()
+        assert message is not None
+        try:
+            await self._journal.flush()
+        except asyncio.CancelledError:
+            self._inbox.give_back(message)
+            raise
+        return message
 
     def once(self, dedupe_key: str | None, send: Callable[..., int], *arguments: Any) -> int:
         """Make a node's send, unless one with this key has been made."""

@@ -3,6 +3,9 @@
 `AgentRuntime` and `AgentTeam` reach these through `Owner.perform`, which records a node's call. A
 `Client` queues an operation's name and its keywords in the store, and `Commands` calls it in the
 process that owns the session. Queued commands outlive a release, so neither may be renamed.
+
+A team's `spawn`, `send`, `ask`, `receive`, `run` and `wait` call the same parts as the operations
+of those names, with what cannot be queued, such as a role object or a time-out.
 """
 
 from __future__ import annotations
@@ -19,7 +22,6 @@ from jianmu_core.runtime.calls.records import Records
 from jianmu_core.runtime.engine.directory import Directory
 from jianmu_core.runtime.engine.lifecycle import Lifecycle
 from jianmu_core.runtime.engine.mail.dead_letters import DeadLetters
-from jianmu_core.runtime.engine.mail.inbox import Inbox
 from jianmu_core.runtime.engine.mail.router import Router
 from jianmu_core.runtime.engine.spawning import Spawner
 from jianmu_core.runtime.outside.jobs import Jobs
@@ -49,7 +51,6 @@ class Operations:
         spawner: Spawner,
         lifecycle: Lifecycle,
         router: Router,
-        inbox: Inbox,
         dead_letters: DeadLetters,
         approvals: Approvals,
         records: Records,
@@ -57,7 +58,7 @@ class Operations:
         mail: OutsideMail,
     ) -> None:
         self._directory, self._spawner, self._lifecycle = directory, spawner, lifecycle
-        self._router, self._inbox, self._dead_letters = router, inbox, dead_letters
+        self._router, self._dead_letters = router, dead_letters
         self._approvals, self._records, self._jobs, self._mail = approvals, records, jobs, mail
 
     def named(self, name: str) -> Callable[..., Any]:
@@ -138,7 +139,7 @@ class Operations:
 
     @operation
     def receive(self) -> Message | None:
-        return self._inbox.take() if self._inbox.mailbox.queue else None
+        return self._mail.take()
 
     @operation
     async def send(self, content: Any, route: Route, metadata: Any, dedupe_key: str) -> int:

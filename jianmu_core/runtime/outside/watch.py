@@ -11,6 +11,7 @@ from itertools import chain, islice
 from typing import Any
 
 from jianmu_core.contracts.errors import RunFailedError
+from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.profiles import AgentStatus
 from jianmu_core.runtime.engine import saving
@@ -20,7 +21,6 @@ from jianmu_core.runtime.engine.mail.asks import Asks
 from jianmu_core.runtime.engine.scheduler import Scheduler
 from jianmu_core.runtime.engine.supervision import Supervisor
 from jianmu_core.runtime.outside.liveness import Liveness, Work
-from jianmu_core.storage.explain import Explanation
 from jianmu_core.storage.journal import Journal
 from jianmu_core.storage.lifetime import Lifetime, resolve
 from jianmu_core.storage.tables import Tables
@@ -261,7 +261,7 @@ class Watch:
             ]
             if told:
                 journal.after_commit(_tell, (told, failure))
-                ask.waiters = [each for each in ask.waiters if each[0] not in told]
+                ask.drop_waiters(told)
 
     def _on_idle(self) -> None:
         self._resolve_all(self._idle_waiters)

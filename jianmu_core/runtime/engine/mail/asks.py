@@ -36,6 +36,10 @@ class OutsideAsk:
     waiters: list[tuple[asyncio.Future[Any], bool]] = field(default_factory=list)
     """Each caller's future, and whether that caller has a time-out."""
 
+    def drop_waiters(self, told: list[asyncio.Future[Any]]) -> None:
+        """These callers have been given an error, and wait no more."""
+        self.waiters = [each for each in self.waiters if each[0] not in told]
+
 
 def outcome_from_json(data: dict[str, Any]) -> Outcome:
     """The reply or the error that is stored for an ask with a `dedupe_key`."""
@@ -125,13 +129,13 @@ class Asks:
         """Note that a call wants a reply."""
         self._inside[call.token] = (agent, call)
         if not call.cancelled:
-            agent.note_asking(call.token, call.target)
+            agent.start_asking(call.token, call.target)
 
     def stop_waiting(self, call: Call) -> None:
         """Its node has cancelled an ask. If that was taken, a retry may yet want the reply."""
         if call.state != STARTED:
             return
-        self._inside[call.token][0].note_asking(call.token, None)
+        self._inside[call.token][0].stop_asking(call.token)
         target = self._directory.find(call.target)
         if target is not None and target.mailbox.is_untaken(call.token):
             self.give_up(call.token, timed_out(call.target))
@@ -235,7 +239,7 @@ class Asks:
         """Record how an ask ended, and say whether anyone was waiting."""
         if seq in self._inside:
             asker, call = self._inside.pop(seq)
-            asker.note_asking(seq, None)
+            asker.stop_asking(seq)
             if isinstance(outcome, Failure):
                 call.fail(outcome)
             else:

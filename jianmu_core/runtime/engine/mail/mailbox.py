@@ -84,6 +84,10 @@ class Mailbox:
             newer.append(message)
         return newer[::-1]
 
+    def take_first(self) -> Message | None:
+        """Take the oldest message out of the queue."""
+        return self.queue.popleft() if self.queue else None
+
     def remove(self, seq: int) -> Message | None:
         """Take one message out of the queue, wherever it is."""
         at = bisect.bisect_left(self.queue, seq, key=_seq_of)

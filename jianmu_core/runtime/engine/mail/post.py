@@ -138,7 +138,10 @@ class Post:
                 return
             shaped = list(shaped)
             # The agent has yet to read the newest, so a builder may change it but not drop it.
-            if all(getattr(each, "seq", 0) != newest.seq for each in shaped):
+            is_rewritten = (
+                shaped and not getattr(shaped[-1], "seq", 0) and shaped[-1] not in history
+            )
+            if not is_rewritten and all(getattr(each, "seq", 0) != newest.seq for each in shaped):
                 shaped.append(newest)
             if shaped != history:
                 agent.state.committed.set(HISTORY, state_value(shaped, "The shaped history"))
