@@ -36,7 +36,7 @@ class Lifetime:
         self.stopped, self.closing = error, True
 
     def open_for_trial(self) -> None:
-        """Let a stopped session's nodes run here. It is still closing, so no call of theirs acts."""
+        """Let a stopped session's nodes run. It is still closing, so no call of theirs acts."""
         self.stopped, self.loop = None, asyncio.get_running_loop()
 
     def fail_waiters(self, error: BaseException) -> None:

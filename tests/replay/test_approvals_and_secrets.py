@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import typing
+from types import MappingProxyType
 from urllib.parse import quote
 
 import pydantic
@@ -233,6 +234,7 @@ DEPS = {
     "slots": (Slots, lambda deps: deps.key),
     "named tuple": (Named, lambda deps: {"x-api-key": deps.key}),
     "deep": (lambda key: {"a": {"b": Slots(key)}}, lambda deps: [f"Bearer {deps['a']['b'].key}!"]),
+    "read-only": (lambda key: MappingProxyType({"key": key}), lambda deps: deps["key"]),
     "secret text": (settings, lambda deps: deps.token.get_secret_value()),
     "url": (settings, lambda deps: str(deps.database)),
     "client": (Client, lambda deps: deps._headers["Authorization"].encode()),

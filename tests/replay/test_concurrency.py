@@ -61,6 +61,23 @@ def test_a_replay_waits_out_an_asyncio_timer_and_starts_no_other_early():
     assert simulate(program, [job], seeds=2).crashes > 10
 
 
+async def test_a_task_that_makes_no_calls_gets_as_far_in_a_replay(across_a_restart):
+    async def work(state, ctx):
+        seen = []
+
+        async def watch():
+            seen.append("started")
+            await asyncio.sleep(0.01)
+            seen.append("ticked")
+
+        watcher = asyncio.create_task(watch())
+        await ctx.effect(asyncio.sleep, 0.2)
+        watcher.cancel()
+        return list(seen)
+
+    assert await across_a_restart(work) == [["started", "ticked"]] * 2
+
+
 async def test_an_asyncio_timer_around_an_ask_is_no_stall(open_team):
     @role
     async def job(profile, state, ctx):

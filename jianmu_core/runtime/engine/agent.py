@@ -251,7 +251,7 @@ class Agent:
         self.frozen = None
 
     def discard_position(self) -> None:
-        """Its new tree has another shape, so its position is of no use. The next mark saves this."""
+        """Forget a position that does not fit its new tree. The next mark saves this."""
         self.frozen = None
         self._unsaved += ("shape",)
 
@@ -300,9 +300,8 @@ class Agent:
         self._gate_changed()
 
     def ask_to_be_killed(self) -> None:
-        """It has killed itself from a task, which first finishes its step."""
+        """It has killed itself from a task, whose step marks it and is finished first."""
         self.retiring = True
-        self.mark()
 
     def end(self, status: AgentStatus, error: Failure | None = None) -> None:
         """Take it out of service. That follows a turn, or ends in its removal."""

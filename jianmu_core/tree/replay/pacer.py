@@ -71,6 +71,11 @@ def _frame_of(handle: Any) -> Any:
     return None if handle.cancelled() else handle._context.get(CURRENT)
 
 
+def is_loop_still() -> bool:
+    """Whether it is certain that nothing is due but the code that is running."""
+    return not getattr(asyncio.get_running_loop(), "_ready", True)
+
+
 def timers_by_frame() -> dict[Any, list[asyncio.TimerHandle]] | None:
     """The pending asyncio timers of each frame that has any. None if that cannot be known."""
     scheduled = getattr(asyncio.get_running_loop(), "_scheduled", None)

@@ -165,9 +165,9 @@ def _as_text(value: Any) -> str | None:
 
 def _parts_of(value: Any, place: Place) -> Iterator[tuple[Any, Place]]:
     path, is_named = place
-    if isinstance(value, dict):
+    if isinstance(value, dict | types.MappingProxyType):
         # A copy, since a thread may be changing it.
-        for key, item in dict.copy(value).items():
+        for key, item in (dict.copy(value) if isinstance(value, dict) else dict(value)).items():
             if isinstance(key, str) and len(key) <= _LONGEST_KEY:
                 yield item, Place(f"{path}.{key}", is_named)
             else:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jianmu_core.tree.replay.call import ALONE, Call
-from jianmu_core.tree.replay.pacer import NEAR, move_timers, timers_by_frame
+from jianmu_core.tree.replay.pacer import NEAR, is_loop_still, move_timers, timers_by_frame
 from jianmu_core.tree.replay.record import CallRecord
 
 PATIENCE = 2.0
@@ -55,6 +55,10 @@ class Timing:
         if call.handed_at >= self._keep_pace_until:
             return 0.0
         return max(self._moved_at + call.handed_at - self._now - self._real_time() - _AT_ONCE, 0.0)
+
+    def may_be_overtaken(self, call: Call) -> bool:
+        """Whether a task that makes no calls may have to go first, as it did while *call* ran."""
+        return call.handed_at - call.made_at > _AT_ONCE and not is_loop_still()
 
     def timer_before(self, call: Call) -> _Timer | None:
         """The node's next timer, if it had fired before the outcome of *call* was handed over."""

@@ -81,7 +81,7 @@ class Turns:
         timing, is_next = self._timing, call.batch == ALONE and self._script[0] is call
         if timing is None or not is_next or self._replay.missing(call.turn):
             return False
-        if timing.delay_of(call) or timing.timer_before(call):
+        if timing.may_be_overtaken(call) or timing.delay_of(call) or timing.timer_before(call):
             return False
         self._hand_next()
         return True
