@@ -100,9 +100,9 @@ from jianmu_core.extensions.roles import checked_role
 from jianmu_core.extensions.telemetry import TelemetryHub
 from jianmu_core.extensions.tools import tool
 from jianmu_core.runtime.calls.access import TeamAccess
+from jianmu_core.runtime.engine.observer import WAITING_LOGGER
 from jianmu_core.runtime.outside.jobs import RunResult
 from jianmu_core.runtime.outside.liveness import Activity
-from jianmu_core.runtime.outside.watch import WAITING_LOGGER
 from jianmu_core.storage.events import InMemoryEventBus, RuntimeEvent, RuntimeEventBus
 from jianmu_core.storage.reading import AgentInfo, NodeInfo
 from jianmu_core.tree.actions import SendMessage, SpawnAgent

@@ -35,7 +35,7 @@ ALSO = {
     "jianmu_core.ConfigError": "path",
     "jianmu_core.Explanation": "waits",
     "jianmu_core.Node": "ctx state_manager namespace ports",
-    "jianmu_core.RunContext": "agent_id deps model_client constraints sandbox runtime",
+    "jianmu_core.RunContext": "agent_id deps constraints sandbox runtime",
     "jianmu_core.RunResult": "agent_id output usage",
     "jianmu_testing.SimulationError": "replay history",
 }

@@ -48,7 +48,7 @@ class Checkpoints:
             from jianmu_core.config import Project
 
             with contextlib.suppress(FileNotFoundError):
-                file = ((options.project_dir or Path()) / Project.FILE_NAME).resolve(strict=True)
+                file = (Path(options.project_dir or ".") / Project.FILE_NAME).resolve(strict=True)
                 given, own_thread = Project.load(file).checkpoint
         return given, thread_id or options.checkpoint_thread_id or own_thread or options.session_id
 

@@ -7,13 +7,14 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from jianmu_core.api.interface import SessionInterface, polls
+from jianmu_core.api.stored_jobs import has_ended
 from jianmu_core.contracts.checks import check_name, check_targets, check_timeout
 from jianmu_core.contracts.codec import dumps, from_json, to_json
-from jianmu_core.contracts.errors import WaitTimeoutError
+from jianmu_core.contracts.errors import ClosedError, WaitTimeoutError
 from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.contracts.failures import Failure
 from jianmu_core.contracts.ids import new_id
@@ -23,7 +24,7 @@ from jianmu_core.contracts.stores import COMMAND_PREFIX, MessageStore, checked_s
 from jianmu_core.contracts.values import json_value, state_value
 from jianmu_core.extensions.plugins import open_store
 from jianmu_core.runtime.engine.mail.asks import timed_out
-from jianmu_core.runtime.outside.jobs import Output, RunResult
+from jianmu_core.runtime.outside.jobs import Output, OutputType, RunResult
 from jianmu_core.storage.events import is_reply_to_user, reply_event
 from jianmu_core.storage.reading import SessionView, call_store, read_session
 from jianmu_core.tree.state.manager import StateManager
@@ -47,37 +48,52 @@ class Client(SessionInterface):
 
     If the session has an owner, a command returns once the owner has committed it, and raises
     its error. If not, it returns once it is queued, and the next owner applies it. `ask`,
-    `stream` and `run` wait for an owner.
+    `stream` and `run` wait for an owner, as does `wait` unless its job has ended.
     """
 
     def __init__(self, store: str | MessageStore, session_id: str = "default") -> None:
         self.session_id = check_name("session id", session_id)
         self._receiving: list[asyncio.Future[str]] = []
+        self._is_closed = False
         self._owns_store = isinstance(store, str)
         self.store = open_store(store) if isinstance(store, str) else checked_store(store)
 
     async def close(self) -> None:
-        """Close the store, if it was given as a URL."""
-        if self._owns_store:
+        """End pending and later calls with `ClosedError`. A store given as a URL is closed too."""
+        was_closed, self._is_closed = self._is_closed, True
+        if self._owns_store and not was_closed:
             await call_store(self.store, self.store.close)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(f"This client of session {self.session_id!r} is closed.")
+
+    async def _while_open(self, use_store: Callable[..., Awaitable[T]], *args: Any) -> T:
+        self._check_open()
+        try:
+            return await use_store(self.store, *args)
+        except Exception:
+            # A remote store may have been closed under a call that was in its thread.
+            self._check_open()
+            raise
+
     async def _read(self, read: Callable[..., T], *args: Any) -> T:
-        return await read_session(self.store, self.session_id, read, *args)
+        return await self._while_open(read_session, self.session_id, read, *args)
 
     async def is_owned(self) -> bool:
         """Whether a living runtime has the session open."""
-        return await call_store(self.store, self.store.is_owned, self.session_id)
+        return await self._while_open(call_store, self.store.is_owned, self.session_id)
 
     # Commands.
 
     async def _enqueue(self, name: str, **arguments: Any) -> str:
         command_id = f"{time.time_ns():020}-{next(_command_numbers):09}-{new_id()[:8]}"
         command = dumps([name, to_json(state_value(arguments, f"The {name} command"))])
-        await call_store(
-            self.store, self.store.enqueue, self.session_id, COMMAND_PREFIX + command_id, command
+        await self._while_open(
+            call_store, self.store.enqueue, self.session_id, COMMAND_PREFIX + command_id, command
         )
         return command_id
 
@@ -109,9 +125,9 @@ class Client(SessionInterface):
         **options: Unpack[SpawnOptions],
     ) -> str:
         """Create an agent, with the options of `AgentRuntime.spawn`, and return its id."""
-        agent_id = agent_id or new_id()
-        await self._command("spawn", role=role, task=task, agent_id=agent_id, **options)
-        return agent_id
+        creation = _creation(role, task, agent_id, options)
+        await self._command("spawn", **creation)
+        return str(creation["agent_id"])
 
     async def start(
         self,
@@ -122,9 +138,9 @@ class Client(SessionInterface):
         **options: Unpack[SpawnOptions],
     ) -> str:
         """Begin a job as `run` does, and return its agent's id without waiting for it."""
-        agent_id = agent_id or new_id()
-        await self._command("start", role=role, task=task, agent_id=agent_id, **options)
-        return agent_id
+        creation = _creation(role, task, agent_id, options)
+        await self._command("start", **creation)
+        return str(creation["agent_id"])
 
     async def run(
         self,
@@ -132,25 +148,33 @@ class Client(SessionInterface):
         task: Any = None,
         *,
         agent_id: str | None = None,
-        output_type: type[Output] | None = None,
+        output_type: OutputType[Output] = None,
         **options: Unpack[SpawnOptions],
     ) -> RunResult[Output]:
         """Begin a job, or attach to *agent_id*, and wait for all the work that it causes."""
-        agent_id = agent_id or new_id()
-        command_id = await self._enqueue("run", role=role, task=task, agent_id=agent_id, **options)
-        return await self._end_of_job(command_id, agent_id, output_type)
+        creation = _creation(role, task, agent_id, options)
+        command_id = await self._enqueue("run", **creation)
+        return await self._end_of_job(command_id, creation["agent_id"], output_type)
 
     async def wait(
-        self, agent_id: str, *, output_type: type[Output] | None = None
+        self, agent_id: str, *, output_type: OutputType[Output] = None
     ) -> RunResult[Output]:
-        """Wait for an agent that exists, as `run` does."""
+        """Wait for an agent that exists, as `run` does. A job that has ended needs no owner."""
         await self._read(SessionView.check_recipient, agent_id)
+        if not await self.is_owned() and await self._read(has_ended, agent_id):
+            return await self._stored_result(agent_id, output_type)
         command_id = await self._enqueue("wait", agent_id=agent_id)
         return await self._end_of_job(command_id, agent_id, output_type)
 
     async def _end_of_job(self, command_id: str, agent_id: str, output_type: Any) -> RunResult:
         last_words = await self._result(command_id, wait_for_owner=True)
-        state, usage = last_words or (await self.state(agent_id), await self.usage(agent_id))
+        if not last_words:
+            return await self._stored_result(agent_id, output_type)
+        state, usage = last_words
+        return RunResult(agent_id, StateManager(initial=state), usage, output_type)
+
+    async def _stored_result(self, agent_id: str, output_type: Any) -> RunResult:
+        state, usage = await self.state(agent_id), await self.usage(agent_id)
         return RunResult(agent_id, StateManager(initial=state), usage, output_type)
 
     async def send(
@@ -206,7 +230,7 @@ class Client(SessionInterface):
         to_agent_id: str,
         timeout: float | None = None,
         dedupe_key: str | None = None,
-    ) -> AsyncIterator[AgentEvent]:
+    ) -> AsyncGenerator[AgentEvent, None]:
         """`ask`, as the logged events of that request. The last is its reply's `message_sent`."""
         key = new_id() if dedupe_key is None else dedupe_key
         last = await self._last_event()
@@ -252,3 +276,16 @@ class Client(SessionInterface):
             if timeout is not None and waited >= timeout:
                 break
         raise WaitTimeoutError(f"No message came within {timeout} s.")
+
+
+def _creation(role: str, task: Any, agent_id: str | None, options: SpawnOptions) -> dict[str, Any]:
+    """The arguments of a command that creates an agent, in forms that can be queued."""
+    agent_id = new_id() if agent_id is None else check_name("agent id", agent_id)
+    arguments: dict[str, Any] = {"role": role, "task": task, "agent_id": agent_id, **options}
+    for name in ("groups", "topics"):
+        if isinstance(names := arguments.get(name), Iterable) and not isinstance(names, str):
+            arguments[name] = list(names)
+    for name in ("state", "metadata", "constraints"):
+        if isinstance(arguments.get(name), Mapping):
+            arguments[name] = dict(arguments[name])
+    return arguments

@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from jianmu_core.contracts.events import AgentEvent
 from jianmu_core.contracts.explain import Explanation
 from jianmu_core.contracts.messages import DeadLetter, Message
 from jianmu_core.contracts.models import Usage
-from jianmu_core.contracts.profiles import AgentProfile, BudgetSpec
+from jianmu_core.contracts.profiles import AgentProfile, BudgetSpec, checked_budget
 from jianmu_core.contracts.tools import Approval
 from jianmu_core.storage.reading import AgentInfo, NodeInfo, SessionView
 from jianmu_core.tree.runtime_view import Choice
@@ -121,7 +121,7 @@ class SessionInterface(abc.ABC):
         """Logged events whose `payload["number"]` is above *after*, or else the newest ones."""
         return await self._read(SessionView.events, after, limit)
 
-    async def follow(self, after: int | None = None) -> AsyncIterator[AgentEvent]:
+    async def follow(self, after: int | None = None) -> AsyncGenerator[AgentEvent, None]:
         """Yield the logged events above *after*, or from now on, for as long as it is iterated."""
         last = await self._last_event() if after is None else after
         while True:
@@ -163,9 +163,11 @@ class SessionInterface(abc.ABC):
         """Remove an agent and its attached descendants. Their mail becomes dead letters."""
         await self._command("kill", agent_id=agent_id)
 
-    async def set_budget(self, agent_id: str, budget: BudgetSpec | None) -> None:
+    async def set_budget(
+        self, agent_id: str, budget: BudgetSpec | Mapping[str, Any] | None
+    ) -> None:
         """Replace an agent's budget. Agents that it held carry on."""
-        await self._command("set_budget", agent_id=agent_id, budget=budget)
+        await self._command("set_budget", agent_id=agent_id, budget=checked_budget(budget))
 
     async def approve(self, approval_id: str) -> None:
         """Let a waiting call run. One whose outcome is unknown runs again."""

@@ -13,18 +13,54 @@ from jianmu_core.api.session import Session
 from jianmu_core.contracts.errors import ClosedError, FormatError
 from jianmu_core.contracts.explain import Explanation, Wait
 from jianmu_core.contracts.records import SortedRecords
-from jianmu_core.contracts.stores import Batch, MessageStore, OwnedSession, Readable, checked_store
+from jianmu_core.contracts.stores import (
+    Batch,
+    MessageStore,
+    OwnedSession,
+    Readable,
+    Record,
+    checked_store,
+)
 from jianmu_core.extensions.options import RuntimeOptions
 from jianmu_core.extensions.parts import Extensions
 from jianmu_core.extensions.roles import Roles
 from jianmu_core.runtime.engine import saving
 from jianmu_core.runtime.engine.building import UNBUILDABLE
+from jianmu_core.runtime.outside.commands import final_results
 from jianmu_core.storage import snapshots
 from jianmu_core.storage.events import InMemoryEventBus
+from jianmu_core.storage.reading import call_store
 from jianmu_core.tree.replay.arguments import describe
 
 _RECORDED_AS = {"start_agent": "start"}
 """The kinds under which earlier releases recorded a node's operations, where those differ."""
+
+
+class _UntilReleased:
+    """A session whose store closes with it, and so cannot be read once it is released."""
+
+    def __init__(self, owned: OwnedSession, session_id: str) -> None:
+        self._owned, self._session_id = owned, session_id
+        self._is_released = False
+        self.commit, self.watch = owned.commit, owned.watch
+
+    def _readable(self) -> Readable:
+        if self._is_released:
+            raise ClosedError(
+                f"Session {self._session_id!r} is closed, and what was asked for is not in memory. "
+                "Read it through connect."
+            )
+        return self._owned
+
+    def get(self, key: str) -> bytes | None:
+        return self._readable().get(key)
+
+    def scan(self, *args: Any, **options: Any) -> list[Record]:
+        return self._readable().scan(*args, **options)
+
+    def release(self) -> None:
+        self._is_released = True
+        self._owned.release()
 
 
 class Owner:
@@ -53,9 +89,13 @@ class Owner:
 
     def session(self, reading: bool = False) -> Session:
         """The open session, which a sync call on a new runtime opens for itself."""
-        session = self.current or self._adopt(self.store.own(self._options.session_id))
+        session = self.current or self._adopt(self._own(self.store))
         session.enter(reading)
         return session
+
+    def _own(self, store: MessageStore) -> OwnedSession:
+        owned = store.own(self._options.session_id)
+        return _UntilReleased(owned, self._options.session_id) if self._owns_store else owned
 
     async def opened(self) -> Session:
         """The session, for an async call that may come before `open`."""
@@ -133,8 +173,7 @@ class Owner:
     async def _open(self) -> None:
         owned = None
         if self.current is None:
-            own, name = self.store.own, self._options.session_id
-            owned = await asyncio.to_thread(own, name) if self.store.remote else own(name)
+            owned = await call_store(self.store, self._own, self.store)
         try:
             await self._extensions.start()
             self._roles.check_setup(self._extensions.runtime, started=True)
@@ -154,7 +193,8 @@ class Owner:
     async def _close(self) -> None:
         try:
             if self.current is not None:
-                await self.current.close(f"Session {self._options.session_id!r} is closed.")
+                reason = f"Session {self._options.session_id!r} is closed."
+                await self.current.close(reason, keep_readable=self._owns_store)
         finally:
             self.is_initialized = False
             await self._extensions.close()
@@ -168,9 +208,12 @@ class Owner:
             old = self.session()
             self._try_out(records)
             replaced = [profile.id for profile in old.directory.profiles()]
-            await old.close("A snapshot is replacing the session.", release=False)
+            reason = "A snapshot is replacing the session."
+            await old.close(reason, release=False)
             try:
-                batch = snapshots.replacing(self.store.reader(self._options.session_id), records)
+                stored = self.store.reader(self._options.session_id)
+                results = final_results(stored, ClosedError(reason))
+                batch = snapshots.replacing(stored, records | results)
                 if (outcome := old.owned.commit(batch)) is not None:
                     await outcome
             finally:

@@ -22,6 +22,7 @@ from jianmu_core.contracts.profiles import (
     AgentStatus,
     BudgetSpec,
     SpawnMode,
+    checked_budget,
 )
 from jianmu_core.contracts.stores import MessageStore
 from jianmu_core.contracts.tools import Approval, Tool, ToolProvider
@@ -263,9 +264,9 @@ class AgentRuntime:
         self.kill(agent_id)
         return _after_cancelled_tasks(self._owner.session())
 
-    def set_budget(self, agent_id: str, budget: BudgetSpec | None) -> None:
+    def set_budget(self, agent_id: str, budget: BudgetSpec | Mapping[str, Any] | None) -> None:
         """Replace an agent's budget. Agents that it held carry on."""
-        self._owner.perform("set_budget", agent_id=agent_id, budget=budget)
+        self._owner.perform("set_budget", agent_id=agent_id, budget=checked_budget(budget))
 
     # Mail.
 

@@ -350,8 +350,11 @@ class Session:
         if release:
             self.owned.release()
 
-    async def close(self, reason: str, release: bool = True) -> None:
-        """Stop ticking, let effects in flight end, commit, and stop."""
+    async def close(self, reason: str, release: bool = True, keep_readable: bool = False) -> None:
+        """Stop ticking, let effects in flight end, commit, and stop.
+
+        *keep_readable* is for a session whose store is about to close as well.
+        """
         if self.lifetime.stopped is None:
             self.enter()
             try:
@@ -361,9 +364,15 @@ class Session:
                 await self._drain_effects()
                 self.journal.mark_closed()
                 await self.journal.flush()
+                if keep_readable:
+                    self._load_what_is_read_after_closing()
             finally:
                 self.stop(ClosedError(reason), release)
         await self.wait_for_cancelled_tasks()
+
+    def _load_what_is_read_after_closing(self) -> None:
+        for table in (self.tables.approvals, self.tables.dead_letters, self.tables.jobs):
+            _ = table.rows
 
     async def _stays_idle(self) -> bool:
         """Return True if the session stays idle for a few passes, so no job is about to finish."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from jianmu_core.api.interface import SessionInterface
@@ -21,7 +21,7 @@ from jianmu_core.contracts.tools import Approval
 from jianmu_core.contracts.values import copy_value
 from jianmu_core.extensions.options import GivenRoles, Options
 from jianmu_core.extensions.parts import AgentTeamDefaults
-from jianmu_core.runtime.outside.jobs import Output, RunResult
+from jianmu_core.runtime.outside.jobs import Output, OutputType, RunResult
 from jianmu_core.runtime.outside.streams import Streams
 from jianmu_core.storage.events import reply_event
 from jianmu_core.storage.reading import call_store, read_session
@@ -160,7 +160,7 @@ class AgentTeam(SessionInterface):
         to_agent_id: str,
         timeout: float | None = None,
         dedupe_key: str | None = None,
-    ) -> AsyncIterator[AgentEvent]:
+    ) -> AsyncGenerator[AgentEvent, None]:
         """`ask`, as the events of that request. The last is the `message_sent` of its reply."""
         session = await self._session("stream")
         events: asyncio.Queue[AgentEvent | None] = asyncio.Queue()
@@ -217,7 +217,7 @@ class AgentTeam(SessionInterface):
         task: Any = None,
         *,
         agent_id: str | None = None,
-        output_type: type[Output] | None = None,
+        output_type: OutputType[Output] = None,
         **options: Unpack[SpawnOptions],
     ) -> RunResult[Output]:
         """Spawn an agent, or attach to *agent_id*, and wait for all the work that it causes.
@@ -231,7 +231,7 @@ class AgentTeam(SessionInterface):
         return await session.jobs.wait(job, output_type)
 
     async def wait(
-        self, agent_id: str, *, output_type: type[Output] | None = None
+        self, agent_id: str, *, output_type: OutputType[Output] = None
     ) -> RunResult[Output]:
         """Wait for an agent that exists, as `run` does."""
         session = await self._session("wait")
@@ -243,7 +243,7 @@ class AgentTeam(SessionInterface):
         task: Any = None,
         *,
         agent_id: str | None = None,
-        output_type: type[Output] | None = None,
+        output_type: OutputType[Output] = None,
         **options: Unpack[SpawnOptions],
     ) -> RunResult[Output]:
         """Open the team, `run` and close it, from code that has no event loop."""

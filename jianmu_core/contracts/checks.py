@@ -12,7 +12,8 @@ def check_name(what: str, name: object) -> str:
     """Refuse an id that could not be shown or stored as it is."""
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
         raise ConfigError(
-            f"A {what} is 1 to {MAX_NAME_LENGTH} printable characters, not {repr(name)[:250]}."
+            f"The {what} must be 1 to {MAX_NAME_LENGTH} printable characters, "
+            f"not {repr(name)[:250]}."
         )
     return name
 

@@ -55,14 +55,19 @@ class Constraints:
         if not isinstance(value, Constraints | Mapping):
             raise ConfigError(f"constraints must be Constraints or a mapping, not {value!r}.")
         given: Any = value if isinstance(value, Constraints) else _from_mapping(cls, value)
-        budget = given.budget
-        if isinstance(budget, Mapping):
-            budget = _from_mapping(BudgetSpec, budget)
-        return cls(budget, given.sandbox)
+        return cls(checked_budget(given.budget), given.sandbox)
 
     def to_dict(self) -> dict[str, Any]:
         """The form kept in `profile.metadata["constraints"]`."""
         return {"budget": asdict(self.budget) if self.budget else None, "sandbox": self.sandbox}
+
+
+def checked_budget(value: object) -> BudgetSpec | None:
+    """Accept a budget, a mapping of its fields, or None."""
+    budget = _from_mapping(BudgetSpec, value) if isinstance(value, Mapping) else value
+    if budget is None or isinstance(budget, BudgetSpec):
+        return budget
+    raise ConfigError(f"A budget is a BudgetSpec, a mapping of its fields or None, not {value!r}.")
 
 
 def _from_mapping(kind: type[Any], values: Mapping[str, Any]) -> Any:

@@ -7,7 +7,8 @@ plugin's own section of the configuration, and is empty when there is none. If a
 operation that called it fails with an error that names the plugin.
 
 Installed plugins are called in the order of their names, and then those that were passed in.
-pluggy's `tryfirst`, `trylast` and `wrapper` work as usual.
+pluggy's `tryfirst`, `trylast` and `wrapper` work as usual. Where the first answer is used, no later
+plugin is called, and a wrapper gets and returns that one answer or None. Elsewhere it gets a list.
 """
 
 from __future__ import annotations
@@ -78,7 +79,7 @@ def jianmu_model_clients(config: Config) -> Mapping[str, Callable[..., ModelClie
     """
 
 
-@hookspec
+@hookspec(firstresult=True)
 def jianmu_sandbox(runtime: Any, profile: AgentProfile, config: Config) -> Any:
     """Make the `ctx.sandbox` of an agent whose constraints name a sandbox, or return None.
 
@@ -86,12 +87,12 @@ def jianmu_sandbox(runtime: Any, profile: AgentProfile, config: Config) -> Any:
     """
 
 
-@hookspec
+@hookspec(firstresult=True)
 def jianmu_prompt_runtime(runtime: Any, config: Config) -> Any:
     """Make a runtime's `ctx.prompt_runtime`, or return None. The first answer is used."""
 
 
-@hookspec
+@hookspec(firstresult=True)
 def jianmu_configured_role(name: str, definition: Any, project: Any, config: Config) -> Any:
     """Make the role for an entry of `jianmu.yaml` that has no `use`, or return None.
 

@@ -118,7 +118,7 @@ class RuntimeOptions:
     """Each plugin's own section of the configuration, by its name."""
     disabled_plugins: Iterable[str] = ()
     """Installed plugins not to load."""
-    project_dir: Path | None = None
+    project_dir: str | Path | None = None
     """The folder against which plugins resolve relative paths. With none, the current one."""
 
     state_factory: Callable[[AgentProfile], StateManager] | None = None
@@ -144,6 +144,8 @@ class RuntimeOptions:
 
     def __post_init__(self) -> None:
         check_name("session id", self.session_id)
+        if self.project_dir is not None:
+            self.project_dir = Path(self.project_dir)
         if self.restart_policy not in get_args(RestartPolicy):
             raise unknown_name("restart policy", self.restart_policy, get_args(RestartPolicy))
         for name, least in _WHOLE_NUMBERS.items():
@@ -189,7 +191,7 @@ class Options(TypedDict, total=False):
     plugins: Iterable[Any] | Mapping[str, Any]
     plugin_config: Mapping[str, Mapping[str, Any]] | None
     disabled_plugins: Iterable[str]
-    project_dir: Path | None
+    project_dir: str | Path | None
     state_factory: Callable[[AgentProfile], StateManager] | None
     runner_factory: Callable[..., ReactiveRunner]
     id_factory: Callable[[], str]

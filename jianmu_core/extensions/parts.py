@@ -7,8 +7,7 @@ import functools
 import inspect
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
 from jianmu_core.contracts.errors import (
@@ -30,18 +29,49 @@ from jianmu_core.tree.replay.secrets import Secrets
 logger = logging.getLogger("jianmu")
 
 
-@dataclass(slots=True)
 class AgentTeamDefaults:
     """What a team's agents share unless their role says otherwise.
 
-    A change applies at once, except that an agent keeps the model client with which it was built,
-    and a model node the context builder that it has used. A tool provider that is added after
-    `start` is not initialised.
+    Each attribute takes what the constructor's option takes, and a wrong name raises at once. A
+    change applies at once, except that an agent keeps the model client that it has, and a model
+    node the context builder that it has used. A tool provider that is added after `start` is not
+    initialised.
     """
 
-    model_client: ModelClient | None
-    context_builder: Any
-    tool_providers: list[ToolProvider]
+    __slots__ = ("_context_builder", "_extensions", "_model_client", "_tool_providers")
+
+    def __init__(self, extensions: Extensions, options: RuntimeOptions) -> None:
+        self._extensions = extensions
+        self.model_client = options.default_model_client
+        self.context_builder = options.context_builder
+        self.tool_providers = options.tool_providers
+
+    @property
+    def model_client(self) -> ModelClient | None:
+        """The option `default_model_client`, as a client."""
+        return self._model_client
+
+    @model_client.setter
+    def model_client(self, model: ModelClient | str | Mapping[str, Any] | None) -> None:
+        self._model_client = None if model is None else self._extensions.model(model)
+
+    @property
+    def context_builder(self) -> Any:
+        """The option `context_builder`, as a builder."""
+        return self._context_builder
+
+    @context_builder.setter
+    def context_builder(self, builder: Any) -> None:
+        self._context_builder = self._extensions.builder(builder)
+
+    @property
+    def tool_providers(self) -> list[ToolProvider]:
+        """The option `tool_providers`, as a list that may be changed in place."""
+        return self._tool_providers
+
+    @tool_providers.setter
+    def tool_providers(self, providers: Iterable[ToolProvider]) -> None:
+        self._tool_providers = list(providers)
 
 
 class Extensions:
@@ -67,12 +97,7 @@ class Extensions:
     def collect(self) -> None:
         """Call the hooks, once the runtime that they are given is complete enough to use."""
         plugins, options, runtime = self.plugins, self._options, self.runtime
-        given = options.default_model_client
-        self.defaults = AgentTeamDefaults(
-            None if given is None else self.model(given),
-            self.builder(options.context_builder),
-            list(options.tool_providers),
-        )
+        self.defaults = AgentTeamDefaults(self, options)
         self._offered_providers = plugins.collect("jianmu_tool_providers", runtime=runtime)
         self.sinks = plugins.collect("jianmu_event_sinks", runtime=runtime)
         middleware = [*plugins.collect("jianmu_middleware", runtime=runtime), *options.middleware]

@@ -255,6 +255,8 @@ class Plugins:
         outer, self._sources = self._sources, {}
         try:
             answers = caller(config=None, **arguments)
+            if caller.spec.opts["firstresult"]:
+                answers = [] if answers is None else [answers]
             return [(self._sources.get(id(answer), wrapper), answer) for answer in answers]
         except JianmuError:
             raise

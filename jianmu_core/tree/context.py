@@ -59,10 +59,10 @@ class RunContext(Generic[Deps]):
     """
 
     __slots__ = (
+        "_model_client",
         "agent_id",
         "constraints",
         "deps",
-        "model_client",
         "prompt_runtime",
         "runner",
         "runtime",
@@ -83,7 +83,7 @@ class RunContext(Generic[Deps]):
         agent_id: str = "",
         deps: Any = None,
     ) -> None:
-        self.model_client = model_client
+        self._model_client = model_client
         self.runtime: RuntimeView = runtime
         self.constraints = constraints
         self.sandbox = sandbox
@@ -91,6 +91,17 @@ class RunContext(Generic[Deps]):
         self.runtime_event_bus = runtime_event_bus
         self.agent_id = agent_id
         self.deps: Deps = deps
+
+    @property
+    def model_client(self) -> Any:
+        """The team's default model as it was when the agent was built, or else as it is now."""
+        if self._model_client is None:
+            return getattr(self.runtime, "default_model_client", None)
+        return self._model_client
+
+    @model_client.setter
+    def model_client(self, client: Any) -> None:
+        self._model_client = client
 
     @property
     def message(self) -> Message | None:

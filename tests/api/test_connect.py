@@ -116,3 +116,38 @@ async def test_a_queued_command_that_is_refused_leaves_a_trace(store, caplog):
     assert (event.event_type, event.payload["command"]) == ("command_refused", "start")
     assert "missing" in event.payload["error"]
     assert "refused a queued start" in caplog.text
+
+
+@pytest.mark.parametrize("begin", ["start", "spawn"])
+async def test_a_job_that_has_ended_gives_its_result_with_no_owner(open_team, store, begin):
+    client = connect(store)
+    await getattr(client, begin)("job", 4, agent_id="good")
+    await getattr(client, begin)("job", 0, agent_id="bad")
+    team = await open_team(job, max_restarts=0)
+    await team.wait_idle()
+    with pytest.raises(RunFailedError) as from_team:
+        await team.wait("bad")
+    await team.close()
+    assert (await client.wait("good")).output == 0.25
+    with pytest.raises(RunFailedError) as from_client:
+        await client.wait("bad")
+    assert str(from_client.value) == str(from_team.value)
+    assert await client.queued() == []
+
+
+async def test_a_job_whose_mail_is_not_handled_waits_for_an_owner(open_team, store):
+    @role
+    def sender(profile, state, ctx):
+        ctx.send("x", to_agent_id="s")
+
+    team = await open_team(sender, sink)
+    await team.pause(team.spawn("sink", agent_id="s"))
+    team.spawn("sender", agent_id="a")
+    await team.wait_idle()
+    await team.close()
+    client = connect(store)
+    waiting = asyncio.create_task(client.wait("a"))
+    assert await until(client.queued) == [("wait", {"agent_id": "a"})]
+    await (await open_team(sender, sink)).resume("s")
+    await waiting
+    assert (await client.state("s"))["seen"] == ["x"]

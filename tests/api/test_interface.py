@@ -7,10 +7,13 @@ import pydantic
 import pytest
 
 from jianmu_core import (
+    WAITING_LOGGER,
     AgentTeam,
     BudgetExceededError,
     BudgetSpec,
     Client,
+    ClosedError,
+    ConfigError,
     ReplayError,
     RunFailedError,
     UnknownNameError,
@@ -188,3 +191,95 @@ async def test_mending_a_divergence(either):
         await either.run("fickle", agent_id="f")
     await either.resume("f", diverged="recorded")
     assert (await either.wait("f")).agent_id == "f"
+
+
+async def test_a_budget_may_be_a_mapping(either):
+    await either.set_budget("echo", {"max_tokens": 3})
+    assert (await either.agent("echo")).profile.budget == BudgetSpec(max_tokens=3)
+    with pytest.raises(ConfigError, match="A budget is a BudgetSpec"):
+        await either.set_budget("echo", 3)
+
+
+async def test_a_job_takes_any_iterable_of_groups_and_no_empty_id(either):
+    await either.start("clerk", 1, agent_id="c", groups=(name for name in "ab"))
+    assert (await either.agent("c")).groups == ["a", "b"]
+    for begin in (either.run, either.start):
+        with pytest.raises(ConfigError, match="The agent id must be 1 to 200"):
+            await begin("teller", 1, agent_id="")
+
+
+async def waiting_calls(either):
+    """A `wait` and an `ask` that the owner has taken up, and that cannot end."""
+    await either.start("clerk", 1, agent_id="c")
+    await until(either.approvals)
+    await either.pause("echo")
+    calls = [either.wait("c"), either.ask(1, to_agent_id="echo")]
+    tasks = list(map(asyncio.create_task, calls))
+
+    async def are_taken_up():
+        return (await either.agent("echo")).mail and not await either.queued()
+
+    await until(are_taken_up)
+    return tasks
+
+
+@pytest.mark.parametrize("through", ["team", "client"])
+async def test_a_restore_ends_the_calls_that_wait(open_team, store, through):
+    team = await open_team(clerk, echo)
+    team.spawn("echo", agent_id="echo")
+    snapshot = await team.snapshot()
+    tasks = await waiting_calls(team if through == "team" else connect(store))
+    await team.restore_snapshot(snapshot)
+    for task in tasks:
+        with pytest.raises(ClosedError, match="A snapshot is replacing"):
+            await task
+
+
+async def test_closing_ends_the_calls_that_wait_and_refuses_new_ones(either):
+    tasks = await waiting_calls(either)
+    tasks += map(asyncio.ensure_future, [either.receive(), anext(either.follow(10**9))])
+    await asyncio.sleep(0)
+    await either.close()
+    later = [either.agents(), either.send(1, to_agent_id="sink"), either.pause("sink")]
+    outcomes = await asyncio.gather(*tasks, *later, return_exceptions=True)
+    assert list(map(type, outcomes)) == [ClosedError] * 7
+
+
+async def test_a_store_that_closed_with_its_team_or_client_gives_no_error_of_its_own(tmp_path):
+    url = f"sqlite:///{tmp_path}/team.db"
+    async with AgentTeam([echo], store=url) as team:
+        team.spawn("echo", agent_id="echo")
+    async with AgentTeam([echo], store=url) as team, connect(url) as client:
+        pass
+    assert (await team.approvals(), await team.dead_letters()) == ([], [])
+    for read in (team.explain(), team.state("echo"), client.agents(), client.is_owned()):
+        with pytest.raises(ClosedError):
+            await read
+
+
+@pytest.mark.parametrize("delay", [None, 0.01])
+async def test_a_send_that_waits_for_the_programs_own_receive_says_so_once(
+    open_team, caplog, delay
+):
+    @role(trigger="message")
+    async def replier(profile, state, ctx):
+        if delay:
+            await ctx.sleep(delay)
+        ctx.reply(ctx.message.content)
+
+    async def send_all():
+        for number in range(12):
+            await team.send(number, to_agent_id="r")
+
+    def warnings():
+        return [each.getMessage() for each in caplog.records if each.name == WAITING_LOGGER]
+
+    team = await open_team(replier, mailbox_limit=2)
+    team.spawn("replier", agent_id="r")
+    sending = asyncio.create_task(send_all())
+    await until(warnings)
+    assert [(await team.receive()).content for _ in range(12)] == list(range(12))
+    await sending
+    (warning,) = warnings()
+    assert "'user' -> 'r' -> 'user'" in warning
+    assert "Receive while sending, or raise mailbox_limit" in warning

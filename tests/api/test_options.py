@@ -80,7 +80,9 @@ async def test_a_new_version_of_a_function_role_holds_its_runs(open_team):
     team.spawn("job", agent_id="j")
     await team.wait_idle()
     await team.close()
-    assert (await open_team(role(version=2)(job))).runtime.get_host("j").status == "held"
+    team = await open_team(role(version=2)(job))
+    assert team.runtime.get_host("j").status == "held"
+    assert "the version of role 'job' changed from 1 to 2" in await team.explain()
 
 
 async def test_a_teams_defaults_can_be_changed():
@@ -94,6 +96,56 @@ async def test_a_teams_defaults_can_be_changed():
         result = await team.run("a", "go")
     assert result.output == "from the new model"
     assert [each.content for each in result.state["messages"] if each.role == "tool"] == ["pong"]
+
+
+class Signing:
+    def __init__(self, signature):
+        self.signature = signature
+
+    def transform(self, messages):
+        return [Message(self.signature)]
+
+
+@pytest.mark.parametrize("first", [None, Signing("old"), "dedupe"])
+async def test_a_new_default_context_builder_replaces_the_constructors(first):
+    @role
+    async def assembler(profile, state, ctx):
+        return {"output": (await ctx.prompt_runtime.assemble(["go"]))[-1].content}
+
+    model = ScriptedModel("done")
+    async with AgentTeam(
+        [SwarmRole("a", model_client=model), assembler], context_builder=first
+    ) as team:
+        team.defaults.context_builder = Signing("new")
+        await team.run("a", "go")
+        assert model.requests[0].messages[-1].content == "new"
+        assert (await team.run("assembler")).output == "new"
+
+
+async def test_defaults_take_the_names_that_the_constructor_takes():
+    class Models:
+        @hookimpl
+        def jianmu_model_clients(self):
+            return {"saying": ScriptedModel}
+
+    async with AgentTeam([SwarmRole("a")], plugins=[Models()]) as team:
+        team.defaults.model_client = "saying:hello"
+        team.defaults.context_builder = "dedupe"
+        team.defaults.tool_providers = ()
+        with pytest.raises(ConfigError, match="Did you mean 'dedupe'"):
+            team.defaults.context_builder = "dedup"
+        with pytest.raises(ConfigError, match="model provider"):
+            team.defaults.model_client = "nobody:hello"
+        assert (await team.run("a", "go")).output == "hello"
+
+
+async def test_an_agent_held_for_want_of_a_model_goes_on_with_a_new_default():
+    async with AgentTeam([SwarmRole("a")]) as team:
+        with pytest.raises(SetupError, match="has no model"):
+            await team.run("a", "go", agent_id="held")
+        team.defaults.model_client = ScriptedModel("at last")
+        await team.resume("held")
+        assert (await team.wait("held")).output == "at last"
 
 
 async def test_a_context_builder_may_rewrite_a_plain_agents_newest_message(open_team):
@@ -170,15 +222,15 @@ async def test_plugins_are_called_in_pluggys_order(a, b, winner):
     assert await prompt_runtime_with({"a": answering("a", **a), "b": answering("b", **b)}) == winner
 
 
-async def test_a_wrapper_sees_the_answers_and_each_plugin_its_own_configuration():
+async def test_a_wrapper_sees_the_first_answer_and_each_plugin_its_own_configuration():
     class Joining:
         @hookimpl(wrapper=True)
         def jianmu_prompt_runtime(self, config):
-            return [config["glue"].join((yield))]
+            return (yield) + config["ending"]
 
     plugins = {"a": answering("a"), "joining": Joining(), "b": answering("b")}
-    config = {"b": {"answer": "B"}, "joining": {"glue": "+"}}
-    assert await prompt_runtime_with(plugins, plugin_config=config) == "a+B"
+    config = {"a": {"answer": "A"}, "joining": {"ending": "+"}}
+    assert await prompt_runtime_with(plugins, plugin_config=config) == "A+"
     with pytest.raises(PluginError, match=r"'joining'.*KeyError"):
         await prompt_runtime_with(plugins)
 

@@ -1,7 +1,8 @@
 """What users write. Each line that ends in `# wrong` must be an error, and no other line."""
 
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import assert_type
+from typing import Literal, assert_type
 
 from jianmu_core import (
     AgentProfile,
@@ -87,11 +88,17 @@ async def main() -> None:
     AgentTeam([buyer], stoer="memory:")  # wrong
     AgentRuntime([buyer], max_restarts="5")  # wrong
     AgentTeam.from_config(".", sesion_id="a")  # wrong
-    async with AgentTeam([buyer], store="memory:", deps=Deps("k")) as team:
+    async with AgentTeam([buyer], store="memory:", project_dir="here", deps=Deps("k")) as team:
         assert_type((await team.run("buyer", output_type=Quote)).output, Quote)
         assert_type((await team.run("buyer", output_type=list[Quote])).output, list[Quote])
         print((await team.run("buyer")).output.anything)
         assert_type(await team.start("buyer"), str)
+        await team.run("buyer", output_type=Quote | None)
+        await team.run("buyer", output_type=Literal["a", "b"])
+        await team.run("buyer", output_type=Quote(1))  # wrong
+        team.defaults.model_client = "openai:gpt-5"
+        async with aclosing(team.follow()), aclosing(team.stream("?", to_agent_id="a")):
+            pass
         view: RuntimeView = team.runtime
         print(view)
         await team.run("buyer", agent="a")  # wrong

@@ -91,14 +91,14 @@ class Builder:
         try:
             self.build(agent, role)
             agent.runner.take_over_calls(placeholder.records)
-            if saving.shape_to_json(agent) == shape:
+            if (new_shape := saving.shape_to_json(agent)) == shape:
                 agent.thaw()
                 return None
             if not agent.running:
                 agent.discard_position()
                 return None
             problem = (
-                f"the tree of role {name!r} changed shape in the middle of its run. Restore the "
+                f"{_change(name, shape, new_shape)} in the middle of its run. Restore the "
                 "old code, or let preempt_agent start the run again."
             )
         except Exception as error:
@@ -108,6 +108,12 @@ class Builder:
             agent.mailbox.refill(waiting)
         agent.install(placeholder, None, 0)
         return problem
+
+
+def _change(role: str, old: dict[str, Any] | None, new: dict[str, Any]) -> str:
+    if old is not None and (before := old.get("version")) != new["version"]:
+        return f"the version of role {role!r} changed from {before} to {new['version']}"
+    return f"the tree of role {role!r} changed shape"
 
 
 def _check_runner(runner: object) -> None:

@@ -7,6 +7,9 @@ from typing import Protocol
 
 from jianmu_core.runtime.engine.agent import Agent
 
+WAITING_LOGGER = "jianmu.waiting"
+"""The logger that says when `run` or `ask` waits for a person, or a send for a `receive`."""
+
 
 class Observer(Protocol):
     """Follows the engine's work."""

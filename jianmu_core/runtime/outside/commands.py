@@ -14,14 +14,14 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from jianmu_core.contracts.codec import from_json, loads, to_json
+from jianmu_core.contracts.codec import dumps, from_json, key_part, loads, to_json
 from jianmu_core.contracts.failures import Failure, describe_error
-from jianmu_core.contracts.stores import COMMAND_PREFIX, OwnedSession
+from jianmu_core.contracts.stores import COMMAND_PREFIX, OwnedSession, Readable
 from jianmu_core.runtime.engine.scheduler import Scheduler
 from jianmu_core.runtime.outside.operations import Operations
 from jianmu_core.storage.journal import Journal
 from jianmu_core.storage.lifetime import Lifetime
-from jianmu_core.storage.tables import Tables
+from jianmu_core.storage.tables import Tables, read_rows
 
 logger = logging.getLogger("jianmu")
 
@@ -131,6 +131,18 @@ class Commands:
             self._accepted.pop(command_id)
             self._results.put(command_id, result)
             del self.unfinished[command_id]
+
+
+def final_results(stored: Readable, error: Exception) -> dict[str, bytes]:
+    """The records that answer every client of a session that is being replaced.
+
+    A result that its client may not have read yet is kept, and an unfinished command gets *error*.
+    """
+    failed = {"error": list(Failure.of(error))}
+    unfinished = dict.fromkeys(read_rows(stored.scan("accepted/")), failed)
+    results = read_rows(stored.scan("result/")) | unfinished
+    # As number 0 they are older than any result to come, and so the first to be dropped.
+    return {f"result/{key_part(name)}": dumps([0, name, each]) for name, each in results.items()}
 
 
 def _is_async(name: str) -> bool:

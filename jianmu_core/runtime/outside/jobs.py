@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Generic
+from types import UnionType
+from typing import Any, Generic, TypeAlias, _SpecialForm
 
 from typing_extensions import TypeVar
 
@@ -20,6 +21,8 @@ from jianmu_core.storage.lifetime import Lifetime
 from jianmu_core.tree.state.manager import StateManager
 
 Output = TypeVar("Output", default=Any)
+OutputType: TypeAlias = type[Output] | UnionType | _SpecialForm | None
+"""To a type checker `A | B` and `Literal[...]` are not classes, so their output is `Any`."""
 
 
 class RunResult(Generic[Output]):

@@ -188,11 +188,15 @@ class OutsideMail:
             if not self._scheduler.is_driven(agent):
                 raise self._full_error(agent)
             mailbox = agent.mailbox
-            if not mailbox.room_waiters and (agent.paused or self._scheduler.is_idle()):
+            is_stuck = agent.paused or (
+                self._scheduler.is_idle() and not self._backpressure.path(agent.id, USER)
+            )
+            if is_stuck and not mailbox.room_waiters:
                 logger.warning("A send waits, because the mailbox of agent %r is full.", agent.id)
             mailbox.add_room_waiter(future := self._lifetime.new_waiter())
             try:
-                await future
+                with self._backpressure.waiting_outside(agent.id):
+                    await future
             finally:
                 # Once this caller has sent, given up or gone on to wait elsewhere, the next may.
                 asyncio.get_running_loop().call_soon(self._backpressure.check, mailbox, agent.id)

@@ -18,6 +18,7 @@ from jianmu_core.runtime.engine import saving
 from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.directory import Directory
 from jianmu_core.runtime.engine.mail.asks import Asks
+from jianmu_core.runtime.engine.observer import WAITING_LOGGER
 from jianmu_core.runtime.engine.scheduler import Scheduler
 from jianmu_core.runtime.engine.supervision import Supervisor
 from jianmu_core.runtime.outside.liveness import Liveness, Work
@@ -35,9 +36,6 @@ _IDLE_PASSES = 4
 _AGENTS_EXPLAINED = 200
 _LOOK_AGAIN_AFTER = 1.0
 _GIVEN_UP = (AgentStatus.FAILED, AgentStatus.STOPPED)
-
-WAITING_LOGGER = "jianmu.waiting"
-"""The logger that says when `run` or `ask` waits for a person."""
 
 logger = logging.getLogger(WAITING_LOGGER)
 
@@ -232,8 +230,7 @@ class Watch:
             if agent.outcome is None or agent.outcome is FAILURE:
                 failure = Failure("RunFailedError", _ending_of(agent))
         elif agent.outcome is FAILURE:
-            kind = agent.error.kind if agent.error else "RunFailedError"
-            failure = Failure(kind, _ending_of(agent))
+            failure = failure_of_run(agent.id, agent.profile.role, agent.error)
         self._journal.after_commit(_tell, (job.waiters, failure))
 
     def _report_holds(self) -> None:
@@ -320,8 +317,13 @@ class Watch:
 def _ending_of(agent: Agent) -> str:
     if agent.ended is AgentStatus.STOPPED:
         return f"Agent {agent.id!r} was killed."
-    reason = agent.error.text if agent.error else "its run ended in FAILURE"
-    return f"Agent {agent.id!r} ({agent.profile.role}) failed: {reason}"
+    return failure_of_run(agent.id, agent.profile.role, agent.error).text
+
+
+def failure_of_run(agent_id: str, role: str, error: Failure | None) -> Failure:
+    """What those who wait for a job are told when its agent's run has ended in FAILURE."""
+    kind, reason = error or ("RunFailedError", "its run ended in FAILURE")
+    return Failure(kind, f"Agent {agent_id!r} ({role}) failed: {reason}")
 
 
 def _tell(news: tuple[list[asyncio.Future[Any]], Failure | None]) -> None:

@@ -18,7 +18,7 @@ def jianmu_context_builders() -> Mapping[str, Callable[..., ContextBuilder]]:
 @hookimpl
 def jianmu_prompt_runtime(runtime: Any, config: Mapping[str, Any]) -> PromptRuntime:
     if not config:
-        return PromptRuntime(runtime.context_builder)
+        return PromptRuntime(runtime=runtime)
     from jianmu_react.settings import checked
 
-    return PromptRuntime(runtime.context_builder, **checked(config))
+    return PromptRuntime(runtime=runtime, **checked(config))

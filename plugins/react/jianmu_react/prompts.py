@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jianmu_core import Message, ToolCall, check_count
@@ -39,6 +39,8 @@ class PromptRuntime:
     """The estimated size of a prompt's messages, unless the builder is a `TokenBudget`."""
     max_result_tokens: int = 10_000
     """The estimated size beyond which one tool result is cut."""
+    runtime: Any = field(default=None, kw_only=True, repr=False, compare=False)
+    """The runtime whose current builder `assemble` uses if there is no `context_builder`."""
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens)
@@ -46,7 +48,10 @@ class PromptRuntime:
 
     async def assemble(self, messages: Sequence[Any], system_prompt: str = "") -> Sequence[Message]:
         """A transcript as a prompt, for a node that calls `ctx.call_model` itself."""
-        conversation = Conversation(self, self.context_builder)
+        builder = self.context_builder
+        if builder is None and self.runtime is not None:
+            builder = self.runtime.context_builder
+        conversation = Conversation(self, builder)
         conversation.set_system_prompt(system_prompt)
         conversation.follow(messages)
         conversation.pairing.close()

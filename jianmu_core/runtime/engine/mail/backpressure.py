@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
 
 from jianmu_core.contracts.messages import USER
@@ -9,6 +14,9 @@ from jianmu_core.runtime.engine.agent import Agent
 from jianmu_core.runtime.engine.directory import Directory
 from jianmu_core.runtime.engine.mail.inbox import Inbox
 from jianmu_core.runtime.engine.mail.mailbox import Mailbox
+from jianmu_core.runtime.engine.observer import WAITING_LOGGER
+
+logger = logging.getLogger(WAITING_LOGGER)
 
 
 class Backpressure:
@@ -17,6 +25,9 @@ class Backpressure:
     def __init__(self, directory: Directory, inbox: Inbox, mailbox_limit: int) -> None:
         self._directory, self._inbox = directory, inbox
         self.limit = mailbox_limit
+        self._outside_waits: Counter[str] = Counter()
+        """How many of the calling program's sends wait for room, by recipient."""
+        self._has_warned = False
 
     def overfilled(self, sender: Agent, owner_id: str, mailbox: Mailbox) -> None:
         """Hold back the next step of an agent whose send overfilled a mailbox."""
@@ -24,6 +35,31 @@ class Backpressure:
             return
         mailbox.add_room_waiter(sender)
         sender.set_waiting_for_room(owner_id, True)
+        self._warn_of_cycle_through_user()
+
+    @contextlib.contextmanager
+    def waiting_outside(self, owner_id: str) -> Iterator[None]:
+        """Note that a send of the calling program waits for room in that agent's mailbox."""
+        self._outside_waits[owner_id] += 1
+        self._warn_of_cycle_through_user()
+        try:
+            yield
+        finally:
+            self._outside_waits -= Counter([owner_id])
+
+    def _warn_of_cycle_through_user(self) -> None:
+        """It may not be a deadlock, since another task of the program may be receiving."""
+        for owner_id in self._outside_waits:
+            if not self._has_warned and (chain := self.path(owner_id, USER)):
+                self._has_warned = True
+                logger.warning(
+                    "A send waits for room in a cycle of waits: %s. The mailbox of %r is full "
+                    "(%s messages), so nothing moves until the program calls receive. Receive "
+                    "while sending, or raise mailbox_limit.",
+                    " -> ".join(map(repr, (USER, *chain))),
+                    USER,
+                    f"{self.limit:,}",
+                )
 
     def wait_again(self, sender: Agent, owner_id: str) -> None:
         """Go on waiting after a restart, if the mailbox is still full."""
@@ -69,6 +105,9 @@ class Backpressure:
         while chain := self.path(target_id, asker_id):
             for waiter_id, owner_id in pairwise(chain):
                 _stop_waiting(self._directory.loaded[waiter_id], owner_id)
+        if self._outside_waits and not self._has_warned:
+            # The new ask is not in the graph yet.
+            asyncio.get_running_loop().call_soon(self._warn_of_cycle_through_user)
 
 
 def _stop_waiting(sender: Agent, owner_id: str) -> None:
