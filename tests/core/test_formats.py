@@ -13,6 +13,9 @@ from tests.core.formats import mid_node
 from tests.core.formats.team import FOLDER, ROLES, leave_half_done, performed
 from tests.support.trees import dead, value
 
+# The stored program makes an ask early and awaits it late, and is stopped in between.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
 
 async def carry_on(team, day=datetime.date(2027, 1, 2)):
     performed.clear()
