@@ -14,9 +14,11 @@ from tests.replay import killed, programs, simulated
 from tests.support import until
 
 TWISTS = ("other arguments", "other function", "left out", "one more", "a send", "early return")
+# Each of these hands an outcome over in the instant in which a replay starts a timer afresh.
+RARE = (1658, 2324, 3357, 3444)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), *RARE])
 def test_a_crash_at_any_commit_repeats_no_effect_and_holds_no_agent(seed):
     assert simulated.crash_everywhere(seed).crashes > 0
 

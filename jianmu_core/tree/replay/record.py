@@ -13,6 +13,8 @@ from jianmu_core.tree.replay.call import AWAITED, SETTLED, Call
 MAX_CALLS = 100_000
 """The most calls that one node may make before it returns or saves its progress."""
 
+_INSTANT = 1e-6
+
 PROGRESS = "progress"
 RETURNED = "returned"
 """The kind of the progress of a node that has returned, and that no tick has seen yet."""
@@ -165,8 +167,8 @@ class CallRecord:
         return max((max(call.made_at, call.handed_at) for call in calls), default=0.0)
 
     def set_clock(self) -> None:
-        """Go on counting from `replayed_time`."""
-        self._epoch = time.monotonic() - self.replayed_time()
+        """Go on counting from just after `replayed_time`, also on a clock that is coarse."""
+        self._epoch = time.monotonic() - self.replayed_time() - _INSTANT
 
     def returned(self) -> str | None:
         """The value of the status with which the node has returned, if that is recorded."""
