@@ -223,26 +223,22 @@ class Plugins:
             self._manager.register(info.implementations, name)
         for hook in _HOOK_NAMES:
             for each in getattr(self._manager.hook, hook).get_hookimpls():
-                each.function = self._adapted(hook, each)
+                each.function = functools.partial(self._call_one, hook, each, each.function)
 
-    def _adapted(self, hook: str, implementation: pluggy.HookImpl) -> Callable[..., Any]:
-        """A hook's function, given its own plugin's configuration and blamed for its own errors."""
-        function, info = implementation.function, self._infos[implementation.plugin_name]
+    def _call_one(
+        self, hook: str, implementation: pluggy.HookImpl, function: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Give a hook's function its own plugin's configuration, and blame it for its errors."""
+        info = self._infos[implementation.plugin_name]
         own = {"config": self._config.get(info.name) or {}}
-
-        def call(*args: Any) -> Any:
-            given = map(own.get, implementation.argnames, args)
-            try:
-                answer = function(*given)
-            except JianmuError:
-                raise
-            except Exception as error:
-                text = f"{info.label} failed in {hook}: {describe_error(error)}"
-                raise PluginError(text) from error
-            self._sources[id(answer)] = info
-            return answer
-
-        return call
+        try:
+            answer = function(*map(own.get, implementation.argnames, args))
+        except JianmuError:
+            raise
+        except Exception as error:
+            raise PluginError(f"{info.label} failed in {hook}: {describe_error(error)}") from error
+        self._sources[id(answer)] = info
+        return answer
 
     def call(self, hook: str, **arguments: Any) -> list[tuple[PluginInfo, Any]]:
         """Call one hook, and give each answer with the plugin that it came from."""
